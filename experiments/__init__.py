@@ -1,0 +1,1 @@
+"""The trainer and the command line: the only layer that imports the other three."""

@@ -1,0 +1,61 @@
+"""The `stepcredit` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+# Each is a module of `commands`, imported only when it runs: `score` never loads the trainer.
+COMMANDS = {
+    "train": "train a policy; run it again to resume",
+    "eval": "evaluate a trained or an untrained policy",
+    "score": "add advantages to a file of step records",
+    "calibrate": "choose BiPACE's layer and radius for a model",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+
+def _dispatch(argv: Sequence[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: stepcredit COMMAND [--help]\n")
+        print("\n".join(f"  {name:<10} {job}" for name, job in COMMANDS.items()))
+        return
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise ValueError(f"unknown command {name!r}; choose from {', '.join(COMMANDS)}")
+    command = importlib.import_module(f"stepcredit.experiments.commands.{name}")
+    parser = _Parser(prog=f"stepcredit {name}", description=command.__doc__, allow_abbrev=False)
+    command.add_arguments(parser)
+    args, unknown = parser.parse_known_args(rest)
+    if hasattr(args, "config"):  # The keys of --config.KEY=VALUE depend on the config.
+        args.overrides = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    command.run(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command. A user's mistake gets a short message and exit status 2."""
+    sys.path.append(str(Path.cwd()))  # So that `my_module:attribute` finds the user's file.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+    try:
+        _dispatch(sys.argv[1:] if argv is None else argv)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except (ValueError, OSError) as error:
+        if os.environ.get("STEPCREDIT_TRACEBACK"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0

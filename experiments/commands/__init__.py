@@ -1,0 +1,1 @@
+"""One module per `stepcredit` subcommand, each with `add_arguments` and `run`."""

@@ -1,0 +1,14 @@
+"""Trains a policy: `python experiments/run.py --config=configs/quickstart.py`.
+
+This is `stepcredit train` for those who work in a checkout. The loop is in training/loop.py.
+"""
+
+import sys
+
+if __name__ == "__main__":
+    try:
+        from stepcredit.experiments import cli
+    except ModuleNotFoundError:
+        print("error: stepcredit is not installed; run `pip install -e .`", file=sys.stderr)
+        sys.exit(2)
+    sys.exit(cli.main(["train", *sys.argv[1:]]))
