@@ -1,0 +1,12 @@
+"""Reads a user's file of rollouts into the typed columns that `stepcredit.credit` takes.
+
+records.add_arguments(parser)                       # FILE and --column
+steps = records.read(args, needs={"observation"})
+with steps.naming_lines():                          # a StepError now names its line
+    credit.estimate("gigpo", steps.columns)
+"""
+
+from stepcredit.experiments.records.steps import Steps, add_arguments, assignments, read
+from stepcredit.experiments.records.values import as_text
+
+__all__ = ["Steps", "add_arguments", "as_text", "assignments", "read"]

@@ -1,0 +1,142 @@
+"""From FILE and --column to typed columns, one value per step."""
+
+import argparse
+import contextlib
+import dataclasses
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from stepcredit import credit
+from stepcredit.experiments.records import chat, json_records, table, values
+from stepcredit.experiments.records.names import ABSENT, Keys, Names, get
+from stepcredit.experiments.records.source import Source, quoted, read_text
+
+_REQUIRED = ("group", "episode", "step", "reward")
+_OPTIONAL = ("valid", "outcome", "next_observation")
+_ON_REQUEST = ("observation", "action", "response_tokens", "embedding", "info_gain", "value")
+_FIELDS = (*_REQUIRED, *_ON_REQUEST, *_OPTIONAL)
+_NUMERIC = ("step", "reward", "response_tokens", "info_gain", "value")
+# What a step gets when it leaves a field out, or empty.
+_DEFAULTS = {"valid": True, "outcome": None, "next_observation": None, "info_gain": None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """The steps of one file, in its order."""
+
+    path: Path | None  # None for standard input.
+    source: Source
+    columns: dict[str, Any]  # By step field, ready for `credit`.
+
+    @contextlib.contextmanager
+    def naming_lines(self) -> Iterator[None]:
+        """Rewords a `credit.StepError` raised inside, to name the file and the line."""
+        try:
+            yield
+        except credit.StepError as error:
+            raise self.source.error(error.row, error.reason) from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        nargs="?",
+        default="-",
+        metavar="FILE",
+        help="steps or chat episodes, as JSON Lines, JSON, CSV or TSV (default: standard input)",
+    )
+    parser.add_argument(
+        "--column",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="FIELD=NAME",
+        help="your name for a field, as in group=uid, or reward=info.score for a nested one",
+    )
+
+
+def assignments(flag: str, pairs: Iterable[str]) -> dict[str, str]:
+    """Reads the KEY=VALUE words that follow `flag` on the command line."""
+    result: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not (key and equals and value):
+            hint = f"; put the file before {flag}" if Path(pair).is_file() else ""
+            raise ValueError(f"{flag} takes words of the form KEY=VALUE, not {pair!r}{hint}")
+        if result.setdefault(key, value) != value:
+            raise ValueError(f"{flag} gives {key} twice: {result[key]!r} and {value!r}")
+    return result
+
+
+def read(args: argparse.Namespace, needs: Collection[str], wants: Collection[str] = ()) -> Steps:
+    """Reads the fields that every estimator uses, those in `needs`, and any that exist of `wants`.
+
+    No other field is looked at, so a column that merely shares a name with one does no harm.
+    """
+    chosen = assignments("--column", args.column)
+    known = dict.fromkeys([*_FIELDS, "messages", *needs])
+    for field in chosen.keys() - known:
+        reason = f"unknown field {field!r} in --column FIELD=NAME; choose from {', '.join(known)}"
+        raise ValueError(reason)
+    path = None if args.file == "-" else Path(args.file)
+    source = _load(path, expected=[*_FIELDS, *chosen.values()])
+    usual: dict[str, tuple[str, ...]] = {}
+    if chat.holds_episodes(source, chosen):
+        source, chosen = chat.split(source, chosen)
+        usual = chat.USUAL_NAMES
+
+    names = Names(source, chosen)
+    required = [*_REQUIRED, *sorted(set(needs) - {*_REQUIRED, *_OPTIONAL})]
+    found = {field: names.require(field, *usual.get(field, ())) for field in required}
+    for field in (*_OPTIONAL, *wants):
+        if keys := names.find(field, *usual.get(field, ())):
+            found[field] = keys
+    return Steps(path, source, _columns(source, found))
+
+
+def _load(path: Path | None, expected: Collection[str]) -> Source:
+    name = "standard input" if path is None else str(path)
+    text = read_text(path, name)
+    start = text.lstrip()[:1]
+    if start in ("{", "[", "") or name.lower().endswith((".json", ".jsonl", ".ndjson")):
+        source = json_records.parse(text, name)
+    else:
+        source = table.parse(text, name, expected)
+    if not source.records:
+        raise source.error(None, "there are no records")
+    return source
+
+
+def _columns(source: Source, found: dict[str, Keys]) -> dict[str, Any]:
+    raw = {field: [get(record, keys) for record in source.records] for field, keys in found.items()}
+    numbers = values.Numbers(value for field in _NUMERIC for value in raw.get(field, ()))
+    parsers = values.parsers(numbers)
+    columns: dict[str, list[Any]] = {field: [] for field in found}
+    for field, column in columns.items():
+        name, parse = ".".join(found[field]), parsers.get(field)
+        for row, value in enumerate(raw[field]):
+            try:
+                column.append(_typed(field, value, parse, source.is_table))
+            except ValueError as error:
+                raise source.error(row, f"{name} is {error}") from None
+    return columns
+
+
+def _typed(field: str, value: Any, parse: Callable[[Any], Any] | None, in_table: bool) -> Any:
+    if in_table and value is not ABSENT:  # Padding and the form of accents are a spreadsheet's.
+        value = unicodedata.normalize("NFC", value.strip())
+    empty = value is None or (value == "" and (in_table or parse is not None))
+    if field in _DEFAULTS and (empty or value is ABSENT):
+        return _DEFAULTS[field]
+    if value is ABSENT:
+        raise ValueError("missing")
+    if parse is None:
+        return value
+    if empty:
+        raise ValueError("empty")
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ValueError(f"{quoted(value)}, {error}") from None

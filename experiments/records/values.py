@@ -1,0 +1,116 @@
+"""Turns what a file holds into typed values. Whether they make sense is for `credit` to say.
+
+Each parser raises a ValueError that completes the sentence "reward is 'abc', ...".
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_WHOLE_AS_FLOAT = re.compile(r"-?\d+\.0")  # How pandas writes an integer column with a gap.
+_MAYBE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_COMMA_DECIMAL = re.compile(r"[-+−]?\d*,\d+([eE][-+]?\d+)?")
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and any other JSON value in one canonical spelling."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def label(value: Any) -> str:
+    """A group's or an episode's name. 7, 7.0 and "7" are one name; "007" is another."""
+    text = as_text(value)
+    return text[:-2] if _WHOLE_AS_FLOAT.fullmatch(text) else text
+
+
+def keyword(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def boolean(value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    try:
+        return _BOOLEANS[label(keyword(value))]
+    except KeyError:
+        raise ValueError("which is neither true nor false") from None
+
+
+def vector(value: Any) -> list[float]:
+    """A list of numbers, or its text as JSON or NumPy prints it."""
+    if isinstance(value, str):
+        value = value.strip().strip("[]").split("," if "," in value else None)
+    try:
+        if isinstance(value, list):
+            return list(map(float, value))
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("which is not a list of numbers")
+
+
+class Numbers:
+    """Reads the numbers of one file, which show together what their decimal mark is."""
+
+    def __init__(self, values: Iterable[Any]):
+        texts = {value.strip() for value in values if isinstance(value, str)}
+        # 0,5 can only be a half, and settles that 1,250 beside it is not 1250.
+        self._decimal_comma = any(
+            _COMMA_DECIMAL.fullmatch(text) and not _MAYBE_THOUSANDS.fullmatch(text)
+            for text in texts
+        )
+
+    def real(self, value: Any) -> float:
+        if isinstance(value, str):
+            value = self._with_decimal_point(value.strip())
+        try:
+            if not isinstance(value, bool):
+                return float(value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ValueError("which is not a number")
+
+    def whole(self, value: Any) -> int:
+        if type(value) is int:
+            return value
+        number = self.real(value)
+        if not number.is_integer():
+            raise ValueError("which is not a whole number")
+        return int(number)
+
+    def reward(self, value: Any) -> float:
+        """A number, or a pass mark: true is 1 and false is 0."""
+        passed = keyword(value)
+        if isinstance(passed, bool) or passed in ("true", "false"):
+            return float(boolean(passed))
+        return self.real(value)
+
+    def _with_decimal_point(self, text: str) -> str:
+        other_mark = "." if self._decimal_comma else ","
+        if other_mark in text and _MAYBE_THOUSANDS.fullmatch(text):
+            whole, fraction = text.split(other_mark)
+            raise ValueError(
+                f"which could be {whole}{fraction} or a fraction; "
+                f"write {whole}{fraction} or {whole}.{fraction}0"
+            )
+        return (text.replace(",", ".") if self._decimal_comma else text).replace("−", "-")
+
+
+def parsers(numbers: Numbers) -> dict[str, Callable[[Any], Any]]:
+    """The parser of each field that has a type. Any other field may hold any JSON value."""
+    return {
+        "group": label,
+        "episode": label,
+        "step": numbers.whole,
+        "reward": numbers.reward,
+        "valid": boolean,
+        "outcome": keyword,
+        "response_tokens": numbers.whole,
+        "embedding": vector,
+        "fingerprint": numbers.whole,
+        "info_gain": numbers.real,
+        "value": numbers.real,
+    }
