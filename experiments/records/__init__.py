@@ -6,7 +6,18 @@ with steps.naming_lines():                          # a StepError now names its 
     credit.estimate("gigpo", steps.columns)
 """
 
+from stepcredit.experiments.records.embeddings import EMBEDDING_FIELDS, stored_embeddings
+from stepcredit.experiments.records.lookalikes import lookalike_warnings
 from stepcredit.experiments.records.steps import Steps, add_arguments, assignments, read
 from stepcredit.experiments.records.values import as_text
 
-__all__ = ["Steps", "add_arguments", "as_text", "assignments", "read"]
+__all__ = [
+    "EMBEDDING_FIELDS",
+    "Steps",
+    "add_arguments",
+    "as_text",
+    "assignments",
+    "lookalike_warnings",
+    "read",
+    "stored_embeddings",
+]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepcredit.experiments.records import messages
-from stepcredit.experiments.records.names import ABSENT, Keys, Names, get
+from stepcredit.experiments.records.names import ABSENT, Keys, Names, get, plain
 from stepcredit.experiments.records.source import Record, Source
 
 # The usual names of an episode's fields: ours, then tau-bench's, then ATIF's.
@@ -12,11 +12,18 @@ _GROUP = ("group", "task_id")
 _EPISODE = ("episode", "trial")
 
 # These describe a turn, so a field of the same name on the episode must not be taken for them.
-_TURN_FIELDS = ("valid", "response_tokens", "embedding", "info_gain", "value")
-USUAL_NAMES = {field: (f"message.{field}",) for field in _TURN_FIELDS} | {
+USUAL_NAMES: dict[str, tuple[str, ...]] = {
+    **{field: (f"message.{field}",) for field in ("valid", "embedding", "info_gain", "value")},
     "response_tokens": ("message.response_tokens", "message.metrics.completion_tokens"),
     "reward": ("reward", "message.reward"),
 }
+
+# An episode's field that could be mistaken for one of these is kept as `episode_NAME`.
+_WRITTEN = (
+    *("group", "episode", "step", "observation", "action", "reward", "outcome"),
+    *("next_observation", "message_index", "message"),
+)
+_TAKEN = frozenset(map(plain, _WRITTEN))
 
 
 def holds_episodes(source: Source, chosen: dict[str, str]) -> bool:
@@ -55,6 +62,8 @@ def split(source: Source, chosen: dict[str, str]) -> tuple[Source, dict[str, str
             )
         records += steps
         origins += [row] * len(steps)
+    if "reward" not in in_turns and not _rewards_its_turns(records):
+        names.require("reward")
 
     def place(row: int) -> str:
         return f"{source.place(origins[row])}, message_index {records[row]['message_index']}"
@@ -80,11 +89,11 @@ def _steps(episode: Record, row: int, chat_keys: Keys, fields: dict[str, Keys]) 
         turns[-1]["outcome"] = values["outcome"]
 
     identity = {"group": values["group"], "episode": values.get("episode", row)}
-    taken = {*turns[-1], *(field for field in identity if fields.get(field) != (field,))}
+    unchanged = [(field,) for field in identity if fields.get(field) == (field,)]
     others = {
-        f"episode_{key}" if key in taken else key: value
+        f"episode_{key}" if plain(key) in _TAKEN else key: value
         for key, value in episode.items()
-        if (key,) != chat_keys
+        if (key,) not in (chat_keys, *unchanged)
     }
     return [identity | turn | others for turn in turns]
 

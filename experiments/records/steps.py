@@ -11,13 +11,14 @@ from typing import Any
 from stepcredit import credit
 from stepcredit.experiments.records import chat, json_records, table, values
 from stepcredit.experiments.records.names import ABSENT, Keys, Names, get
-from stepcredit.experiments.records.source import Source, quoted, read_text
+from stepcredit.experiments.records.source import Record, Source, quoted, read_text
 
 _REQUIRED = ("group", "episode", "step", "reward")
 _OPTIONAL = ("valid", "outcome", "next_observation")
 _ON_REQUEST = ("observation", "action", "response_tokens", "embedding", "info_gain", "value")
 _FIELDS = (*_REQUIRED, *_ON_REQUEST, *_OPTIONAL)
 _NUMERIC = ("step", "reward", "response_tokens", "info_gain", "value")
+_NOT_TEXT = (*_NUMERIC, "valid", "embedding")
 # What a step gets when it leaves a field out, or empty.
 _DEFAULTS = {"valid": True, "outcome": None, "next_observation": None, "info_gain": None}
 
@@ -29,6 +30,13 @@ class Steps:
     path: Path | None  # None for standard input.
     source: Source
     columns: dict[str, Any]  # By step field, ready for `credit`.
+    found: dict[str, Keys]  # Where in a record each column came from.
+
+    def records(self) -> Iterator[Record]:
+        """The user's records, with a table's text replaced where it was read as a number."""
+        typed = self.found.keys() & _NOT_TEXT if self.source.is_table else ()
+        for row, record in enumerate(self.source.records):
+            yield record | {self.found[field][0]: self.columns[field][row] for field in typed}
 
     @contextlib.contextmanager
     def naming_lines(self) -> Iterator[None]:
@@ -93,7 +101,7 @@ def read(args: argparse.Namespace, needs: Collection[str], wants: Collection[str
     for field in (*_OPTIONAL, *wants):
         if keys := names.find(field, *usual.get(field, ())):
             found[field] = keys
-    return Steps(path, source, _columns(source, found))
+    return Steps(path, source, _columns(source, found), found)
 
 
 def _load(path: Path | None, expected: Collection[str]) -> Source:

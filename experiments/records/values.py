@@ -76,6 +76,8 @@ class Numbers:
     def whole(self, value: Any) -> int:
         if type(value) is int:
             return value
+        if isinstance(value, str):
+            _refuse_thousands(value.strip(), mark=".")  # 1.000 tokens are hardly one.
         number = self.real(value)
         if not number.is_integer():
             raise ValueError("which is not a whole number")
@@ -89,14 +91,14 @@ class Numbers:
         return self.real(value)
 
     def _with_decimal_point(self, text: str) -> str:
-        other_mark = "." if self._decimal_comma else ","
-        if other_mark in text and _MAYBE_THOUSANDS.fullmatch(text):
-            whole, fraction = text.split(other_mark)
-            raise ValueError(
-                f"which could be {whole}{fraction} or a fraction; "
-                f"write {whole}{fraction} or {whole}.{fraction}0"
-            )
+        _refuse_thousands(text, mark="." if self._decimal_comma else ",")
         return (text.replace(",", ".") if self._decimal_comma else text).replace("−", "-")
+
+
+def _refuse_thousands(text: str, mark: str) -> None:
+    if mark in text and _MAYBE_THOUSANDS.fullmatch(text):
+        whole, rest = text.split(mark)
+        raise ValueError(f"which is ambiguous; write {whole}{rest} or {whole}.{rest}0")
 
 
 def parsers(numbers: Numbers) -> dict[str, Callable[[Any], Any]]:
@@ -110,7 +112,6 @@ def parsers(numbers: Numbers) -> dict[str, Callable[[Any], Any]]:
         "outcome": keyword,
         "response_tokens": numbers.whole,
         "embedding": vector,
-        "fingerprint": numbers.whole,
         "info_gain": numbers.real,
         "value": numbers.real,
     }
