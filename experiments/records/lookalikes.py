@@ -5,28 +5,27 @@ import unicodedata
 from stepcredit.experiments.records.source import quoted
 from stepcredit.experiments.records.steps import Steps
 
-_COMPARED = ("group", "episode", "observation", "action")
+_COMPARED = (("group",), ("episode",), ("observation", "next_observation"), ("action",))
 
 
 def lookalike_warnings(steps: Steps) -> list[str]:
-    """A warning for each field with two texts that differ only in case, spacing or Unicode form.
+    """At most one warning a field. The texts stay apart: a game may well tell `Go` from `go`."""
+    return list(filter(None, (_first_pair(steps, fields) for fields in _COMPARED)))
 
-    They are not merged: an environment may well tell `Look` from `look`.
-    """
-    warnings = []
-    for field in _COMPARED:
-        column = steps.columns.get(field, [])
-        spellings: dict[str, str] = {}
-        for text in dict.fromkeys(value for value in column if isinstance(value, str)):
-            key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-            if (first := spellings.setdefault(key, text)) != text:
-                one, other = (
-                    f"{quoted(each)} ({steps.source.place(column.index(each))})"
-                    for each in (first, text)
+
+def _first_pair(steps: Steps, fields: tuple[str, ...]) -> str | None:
+    def describe(field: str, text: str) -> str:
+        return f"{field} {quoted(text)} ({steps.source.place(steps.columns[field].index(text))})"
+
+    seen: dict[str, tuple[str, str]] = {}
+    for field in fields:
+        texts = (value for value in steps.columns.get(field, ()) if isinstance(value, str))
+        for text in dict.fromkeys(texts):
+            gist = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+            first_field, first_text = seen.setdefault(gist, (field, text))
+            if first_text != text:
+                return (
+                    f"{describe(first_field, first_text)} and {describe(field, text)} count as "
+                    "different, though only case, spacing, Unicode form or a full stop differs"
                 )
-                warnings.append(
-                    f"{field} {one} and {other} count as different, "
-                    "though only their case, spacing or Unicode form differs"
-                )
-                break
-    return warnings
+    return None

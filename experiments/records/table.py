@@ -12,6 +12,7 @@ from stepcredit.experiments.records.source import Record, Source, line_error
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 50  # The header is looked for among this many lines.
+_TOTALS = ("total", "totals", "grandtotal", "sum", "mean", "average")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 
@@ -44,10 +45,12 @@ def parse(text: str, name: str, expected: Collection[str]) -> Source:
         if cells == heading:  # Files joined with `cat` repeat their header.
             continue
         if len(cells) < width or any(cell.strip() for cell in cells[len(columns) :]):
-            cause = "the row is cut off" if len(cells) < width else "a cell lacks its quotes"
-            raise line_error(name, line, f"{len(cells)} cells under {width} column names: {cause}")
+            cause = "cut off, or not a row" if len(cells) < width else "a cell lacks its quotes"
+            raise line_error(name, line, f"expected {width} cells, found {len(cells)}: {cause}")
         records.append(_record(columns, cells))
         lines.append(line)
+    if _ends_in_totals(records):
+        raise line_error(name, lines[-1], "this looks like a row of totals, not a step; remove it")
     return Source(name, records, lambda row: f"line {lines[row]}", is_table=True)
 
 
@@ -89,6 +92,14 @@ def _rows(text: str, name: str, header: _Line, padded: bool) -> Iterator[tuple[i
     except csv.Error as error:
         reason = f"a quoted cell is cut off, or a quote inside it is not doubled ({error})"
         raise line_error(name, line, reason) from None
+
+
+def _ends_in_totals(records: list[Record]) -> bool:
+    """Whether the last row opens with a word such as Total, which no row above it has there."""
+    if len(records) < 2:
+        return False
+    column, cell = next(item for item in records[-1].items() if item[1].strip())
+    return plain(cell) in _TOTALS and all(other.get(column) != cell for other in records[:-1])
 
 
 def _record(columns: list[str], cells: list[str]) -> Record:

@@ -119,15 +119,16 @@ MISTAKES = [
     (CSV.replace("reward", "score"), "no field 'reward'.*--column reward=NAME\n.*step, score"),
     ("uid,traj,t,r\na,b,0,1\n", "no field 'group'.*\nthe file has: uid, traj, t, r"),
     (CSV.replace("valid", "reward"), "line 1: 2 columns are named 'reward'"),
-    (CSV[:-12], "line 4: 5 cells under 7 column names: the row is cut off"),
-    (CSV.replace("-0.5", "-0,5"), "line 2: 8 cells under 7 column names"),
+    (CSV[:-12], "line 4: expected 7 cells, found 5: cut off"),
+    (CSV.replace("-0.5", "-0,5"), "line 2: expected 7 cells, found 8"),
     (CSV.replace("kitchen", '"kitchen'), "line 3: a quoted cell is cut off"),
     (BODY[0] + HEADER + BODY[1], "line 1: a row of data stands above the header"),
     ("Title\n\n" + CSV.replace("10", "n/a"), "line 5: reward is 'n/a', which is not a number"),
     (CSV.replace("hall", '"two\nlines"', 1).replace("10", ""), "line 4: reward is empty"),
     (CSV.replace("0,1,10", "0,1.5,10"), "line 3: step is '1.5', which is not a whole number"),
     (CSV.replace("false", "maybe"), "line 3: valid is 'maybe', which is neither true nor false"),
-    (CSV + "Total,,,9.5,,,\n", "line 5: episode is empty"),
+    (CSV + "Total,1,1,9.5,,,1.375\n", "line 5: this looks like a row of totals"),
+    (CSV.replace("café,1", " ,1"), "line 4: group is empty"),
     (SEMICOLONS.replace("10", "1,250"), "line 3: reward is '1,250', which is ambiguous"),
     (SEMICOLONS.replace("0.", "0,"), "line 4: info_gain is '1.125', which is ambiguous"),
     (SEMICOLONS.replace("0;1;10", "0;1.000;10"), "line 3: step is '1.000', which is ambiguous"),
@@ -182,7 +183,9 @@ def test_json_observations_are_compared_exactly_and_lookalikes_reported(read):
     steps = read(json_lines([*ROWS[:2], ROWS[2] | {"observation": "Hall "}]))
     assert steps.columns["observation"] == ["hall", "kitchen", "Hall "]
     [warning] = records.lookalike_warnings(steps)
-    assert "observation 'hall' (line 1) and 'Hall ' (line 3)" in warning
+    assert "observation 'hall' (line 1) and observation 'Hall ' (line 3)" in warning
+    steps = read(json_lines([*ROWS[:2], ROWS[2] | {"next_observation": "kitchen."}]))
+    assert "next_observation 'kitchen.' (line 3)" in records.lookalike_warnings(steps)[0]
     assert records.lookalike_warnings(read(JSONL)) == []
 
 
