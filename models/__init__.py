@@ -1,0 +1,10 @@
+"""Token ids in, arrays out: one decoder for the Qwen2.5, Qwen3 and Llama families.
+
+The names below are the public interface. The submodules serve the trainer and may change.
+"""
+
+from stepcredit.models.architecture import Architecture
+from stepcredit.models.decoder import Decoder
+from stepcredit.models.weights import load
+
+__all__ = ["Architecture", "Decoder", "load"]

@@ -1,0 +1,104 @@
+"""A small household task that needs no data: carry one thing from one place to another.
+
+The agent may go anywhere and take anything, but it may put something down only once: that ends
+the episode, with a reward of 10 if the thing and the place are right. So trying everything does
+not work, and the instruction has to be read.
+
+A fifth of the instructions is held out for the test split, whose tasks all take four steps.
+Training tasks start from one to four steps short of a win.
+"""
+
+import dataclasses
+import itertools
+import random
+from collections.abc import Mapping, Sequence
+
+from stepcredit.envs.protocol import Outcome, Task, Turn
+
+PLACES = ("table", "shelf", "sink", "sofa", "desk")
+THINGS = ("apple", "book", "key", "mug", "pen", "towel")
+ENTRANCE = "door"
+WIN_REWARD = 10.0
+
+_LAYOUTS = {"train": 40, "test": 10}  # Tasks for each instruction.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chore:
+    thing: str
+    destination: str
+    layout: Mapping[str, str]  # Where each thing is.
+    done: tuple[str, ...]  # The steps of the solution that are already taken at the start.
+
+
+def _generate(thing: str, source: str, destination: str, number: int, steps: int) -> Task:
+    name = f"{thing}-{source}-{destination}-{number}"
+    rng = random.Random(name)  # Of its methods, only random() is stable across Python versions.
+    layout = {other: PLACES[int(rng.random() * len(PLACES))] for other in THINGS}
+    others = [other for other in THINGS if other != thing]
+    layout[thing] = layout[others[int(rng.random() * len(others))]] = source  # Never alone.
+    solution = (f"go to {source}", f"take {thing}", f"go to {destination}", "put it down")
+    return Task(
+        id=name,
+        instruction=f"Move the {thing} from the {source} to the {destination}.",
+        type=f"{steps}-step",
+        solution=solution[-steps:],
+        data=_Chore(thing, destination, layout, done=solution[:-steps]),
+    )
+
+
+class Chores:
+    """The `chores` environment."""
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        if split not in _LAYOUTS:
+            raise ValueError(f"chores has no split {split!r}; choose train or test")
+        routes = list(itertools.permutations(PLACES, 2))
+        return [
+            _generate(thing, *route, number, steps=4 if split == "test" else 1 + number % 4)
+            for (i, thing), (j, route) in itertools.product(enumerate(THINGS), enumerate(routes))
+            if ((i + j) % 5 == 0) == (split == "test")
+            for number in range(_LAYOUTS[split])
+        ]
+
+    def reset(self, task: Task) -> Turn:
+        self._chore: _Chore = task.data
+        self._layout = dict(self._chore.layout)
+        self._place = ENTRANCE
+        self._held: str | None = None
+        for action in self._chore.done:
+            self.step(action)
+        return self._look()
+
+    def step(self, action: str) -> Turn:
+        if action not in self._actions():
+            return self._look()
+        verb, *_, noun = action.split()
+        if verb == "put":
+            report = f"You put the {self._held} on the {self._place}."
+            if (self._held, self._place) == (self._chore.thing, self._chore.destination):
+                return Turn(report, (), WIN_REWARD, Outcome.SUCCESS)
+            return Turn(report, (), 0.0, Outcome.FAILURE)
+        if verb == "go":
+            self._place = noun
+        else:
+            if self._held:  # One hand: taking another thing leaves this one here.
+                self._layout[self._held] = self._place
+            del self._layout[noun]
+            self._held = noun
+        return self._look()
+
+    def _in_reach(self) -> list[str]:
+        return [thing for thing in THINGS if self._layout.get(thing) == self._place]
+
+    def _actions(self) -> list[str]:
+        return [
+            *(f"go to {place}" for place in PLACES if place != self._place),
+            *(f"take {thing}" for thing in self._in_reach()),
+            *(["put it down"] if self._held else []),
+        ]
+
+    def _look(self) -> Turn:
+        things = ", ".join(self._in_reach()) or "nothing"
+        text = f"You see {things}. You are at the {self._place}, holding {self._held or 'nothing'}."
+        return Turn(text, self._actions())

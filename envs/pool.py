@@ -1,0 +1,164 @@
+"""Environments in host processes, so that one that hangs or crashes cannot take the run down."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from stepcredit.envs.protocol import Task, Turn
+from stepcredit.envs.worker import Failure, Start
+
+_Calls = Mapping[int, tuple[Any, ...]]  # Arguments by slot.
+_START_UP_SECONDS = 10.0
+_CLOSE_SECONDS = 2.0
+
+
+class _Worker:
+    """One worker process, in a process group that dies with the process that made it.
+
+    The group's leader is a shell that waits for the end of a pipe from us and then kills the
+    group. That covers a trainer that got SIGKILL, a stuck worker, and the worker's own children.
+    """
+
+    def __init__(self, settings: tuple[Any, ...], log: Path | None) -> None:
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
+        )
+        self._connection, theirs = multiprocessing.Pipe()
+        program = "from stepcredit.envs.worker import main; main()"
+        with theirs, log.open("ab") if log else contextlib.nullcontext() as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", program, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output or 2,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                process_group=self._guard.pid,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(p or "." for p in sys.path)},
+            )
+        self.send(settings)
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` reports a dead worker.
+            self._connection.send(message)
+
+    def receive(self, deadline: float) -> dict[int, Any] | Failure:
+        with contextlib.suppress(EOFError, ConnectionError):
+            # Look at the process too: a child that it forked may keep the socket open.
+            while not self._connection.poll(0.1):
+                if self._process.poll() is not None or time.monotonic() > deadline:
+                    break
+            else:
+                return dict(self._connection.recv())
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1.0)
+        if self._process.returncode in (None, -signal.SIGALRM):
+            return Failure("the worker passed its time limit")
+        return Failure(f"the worker exited with status {self._process.returncode}")
+
+    def hang_up(self) -> None:
+        """Lets an idle worker close its environments and exit."""
+        self._connection.close()
+
+    def kill(self, deadline: float = 0.0) -> None:
+        self.hang_up()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0.0, deadline - time.monotonic()))
+        self._guard.communicate()
+        self._process.kill()
+        self._process.wait()
+
+
+class Pool:
+    """Plays many episodes at once. Each has a slot, which is a small integer of your choice.
+
+    A call on a slot gives a `Failure` when its environment raised, and the slot's next episode
+    gets a new environment. When a worker hangs or exits, it is replaced and all of its running
+    episodes fail.
+
+    Args:
+        name: As for `make`.
+        options: As for `make`.
+        workers: The number of processes.
+        timeout: The seconds that one call into an environment may take.
+        log: The file for whatever workers print. It defaults to standard error.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options: Mapping[str, Any] | None = None,
+        *,
+        workers: int = 1,
+        timeout: float = 120.0,
+        log: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if workers < 1 or not timeout > 0:
+            raise ValueError("a pool needs at least one worker and a positive timeout")
+        self._timeout = timeout
+        settings = (name, dict(options or {}), timeout)
+        self._spawn = lambda: _Worker(settings, Path(log) if log else None)
+        self._workers = [self._spawn() for _ in range(workers)]
+        self._running: set[int] = set()
+
+    def reset(
+        self, tasks: Mapping[int, Task], *, steps_left: int | None = None
+    ) -> dict[int, Start | Failure]:
+        """Starts an episode in each given slot.
+
+        With `steps_left`, all but that many steps of the task's known solution are replayed.
+        """
+        if steps_left is not None and steps_left < 1:
+            raise ValueError("a head start must leave at least one step")
+        self._running.update(tasks)
+        return self._call("reset", {slot: (task, steps_left) for slot, task in tasks.items()})
+
+    def step(self, actions: Mapping[int, str]) -> dict[int, Turn | Failure]:
+        """Takes one action in each given slot."""
+        calls = {slot: (action,) for slot, action in actions.items() if slot in self._running}
+        answers = self._call("step", calls)
+        lost = Failure("the slot has no running episode: it failed, or was never reset")
+        return {slot: answers.get(slot, lost) for slot in actions}
+
+    def close(self) -> None:
+        """Ends the workers and all that they started."""
+        for worker in self._workers:
+            worker.hang_up()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while self._workers:
+            self._workers.pop().kill(deadline)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, calls: _Calls) -> dict[int, Any]:
+        if not (count := len(self._workers)):
+            raise ValueError("the pool is closed")
+        shares: dict[int, dict[int, tuple[Any, ...]]] = {}
+        for slot, arguments in calls.items():
+            shares.setdefault(slot % count, {})[slot] = arguments
+        for index, share in shares.items():
+            self._workers[index].send((method, share))
+        sent = time.monotonic()
+        answers: dict[int, Any] = {}
+        for index, share in shares.items():
+            # Workers time each call themselves. This limit is for one that cannot even do that.
+            patience = _START_UP_SECONDS + self._timeout * (len(share) + 3)
+            answer = self._workers[index].receive(sent + patience)
+            if isinstance(answer, Failure):
+                self._workers[index].kill()
+                self._workers[index] = self._spawn()
+                self._running = {slot for slot in self._running if slot % count != index}
+                answer = dict.fromkeys(share, answer)
+            answers |= answer
+        self._running -= {slot for slot in calls if isinstance(answers[slot], Failure)}
+        return {slot: answers[slot] for slot in calls}

@@ -1,0 +1,95 @@
+"""What an environment takes and gives."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+
+class Outcome(enum.StrEnum):
+    """Why an episode ended."""
+
+    SUCCESS = "success"
+    FAILURE = "failure"
+    TRUNCATED = "truncated"  # It reached the step limit.
+    ERROR = "error"  # The environment broke, which says nothing about the policy.
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One problem. Tasks are pickled on their way to worker processes.
+
+    Attributes:
+        id: Unique within the environment, and the same on every machine.
+        instruction: What the agent is asked to do.
+        type: The category under which results are reported.
+        answers: Gold answers, where the task is a question.
+        solution: Actions known to win, if any.
+        data: Whatever else `reset` needs.
+    """
+
+    id: str
+    instruction: str
+    type: str = ""
+    answers: tuple[str, ...] = ()
+    solution: tuple[str, ...] = ()
+    data: Any = dataclasses.field(default=None, hash=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.id
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """The environment's answer to a reset or an action.
+
+    Attributes:
+        observation: The environment's own text.
+        actions: The admissible actions, or None where they cannot be listed.
+        reward: The reward for the action just taken.
+        outcome: None while the episode runs.
+        anchor: The state by which estimators group steps. It defaults to the observation.
+        image: A picture of the state, where there is one.
+        score: Partial progress in [0, 1], where the benchmark reports it.
+    """
+
+    observation: str
+    actions: Sequence[str] | None = None
+    reward: float = 0.0
+    outcome: Outcome | None = None
+    anchor: str = ""
+    image: Any = None
+    score: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.observation, str) or not isinstance(self.anchor, str):
+            raise ValueError("a turn's observation and anchor must be strings")
+        if isinstance(self.actions, str):
+            raise ValueError("a turn's actions must be a sequence of strings, not one string")
+        object.__setattr__(self, "reward", float(self.reward))
+        object.__setattr__(self, "anchor", self.anchor or self.observation)
+        if self.actions is not None:
+            object.__setattr__(self, "actions", tuple(self.actions))
+        if self.outcome is not None:
+            object.__setattr__(self, "outcome", Outcome(self.outcome))
+
+
+@runtime_checkable
+class Environment(Protocol):
+    """Plays one episode at a time. The step limit is the trainer's business.
+
+    Two more methods are optional: `solve(task)` finds winning actions where that is too slow to
+    do for every `Task.solution`, and `close()` frees resources.
+    """
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        """The tasks of a split, always in the same order. `train` and `test` must exist."""
+        ...
+
+    def reset(self, task: Task) -> Turn:
+        """Starts an episode."""
+        ...
+
+    def step(self, action: str) -> Turn:
+        """Takes an action. Any string is allowed: nonsense gets a reply, not an exception."""
+        ...

@@ -1,0 +1,96 @@
+"""The shape of a decoder, and its spelling in a Hugging Face `config.json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+FAMILIES = ("qwen2", "qwen3", "llama")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Everything about a decoder but its weights."""
+
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    # Llama 3's long-context rescaling: factor, low and high frequency factors, original length.
+    rope_scaling: tuple[float, float, float, float] | None = None
+    tied_head: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        """Reads a `config.json`, and refuses any feature that the decoder would get wrong."""
+        family = config.get("model_type")
+        if family not in FAMILIES:
+            raise ValueError(f"model type {family!r} is not supported, only {', '.join(FAMILIES)}")
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        rope_type = rope.get("rope_type", rope.get("type", "default"))
+        unsupported = {
+            f"rotary scaling of type {rope_type!r}": rope_type not in ("default", "llama3"),
+            "partial rotary positions": {**config, **rope}.get("partial_rotary_factor", 1) != 1,
+            "sliding-window attention": config.get("use_sliding_window"),
+            "quantised weights": config.get("quantization_config"),
+            "an activation other than SiLU": config.get("hidden_act", "silu") != "silu",
+        }
+        for feature, used in unsupported.items():
+            if used:
+                raise ValueError(f"the model uses {feature}, which is not supported")
+        try:
+            heads = config["num_attention_heads"]
+            default_head_width = 128 if family == "qwen3" else config["hidden_size"] // heads
+            attention_bias = family != "qwen2" and config.get("attention_bias", False)
+            return cls(
+                vocab_size=config["vocab_size"],
+                width=config["hidden_size"],
+                mlp_width=config["intermediate_size"],
+                layers=config["num_hidden_layers"],
+                heads=heads,
+                kv_heads=config.get("num_key_value_heads") or heads,
+                head_width=config.get("head_dim") or default_head_width,
+                norm_eps=config.get("rms_norm_eps", 1e-6),
+                rope_theta=rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
+                rope_scaling=_llama3_scaling(rope) if rope_type == "llama3" else None,
+                tied_head=config.get("tie_word_embeddings", False),
+                qkv_bias=family == "qwen2" or attention_bias,
+                out_bias=attention_bias,
+                mlp_bias=family == "llama" and config.get("mlp_bias", False),
+                qk_norm=family == "qwen3",
+            )
+        except KeyError as error:
+            raise ValueError(f"the model's config.json lacks {error}") from error
+
+    def layer_index(self, layer: int) -> int:
+        """Resolves an index into Hugging Face's hidden-state list, where 0 is the embedding."""
+        if not -self.layers - 1 <= layer <= self.layers:
+            raise ValueError(
+                f"there is no layer {layer}: this model has {-self.layers - 1} to {self.layers}"
+            )
+        return layer % (self.layers + 1)
+
+    def rotary_frequencies(self) -> npt.NDArray[np.float32]:
+        """Radians per position, for each pair of a head's channels."""
+        frequencies = self.rope_theta ** -(np.arange(0, self.head_width, 2) / self.head_width)
+        if self.rope_scaling:
+            factor, low, high, length = self.rope_scaling
+            kept = np.clip((length * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
+            frequencies = frequencies * (kept + (1 - kept) / factor)
+        return np.asarray(frequencies, np.float32)
+
+
+def _llama3_scaling(rope: Mapping[str, float]) -> tuple[float, float, float, float]:
+    length = rope["original_max_position_embeddings"]
+    return rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"], length
