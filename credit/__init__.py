@@ -1,0 +1,97 @@
+"""Step-level credit assignment: step records in, advantages out.
+
+    advantages = credit.advantages("gigpo", steps, gamma=0.95)
+
+Each estimator is also a function of `Rollouts` that works under `jax.jit`, made of the building
+blocks exported here. This package needs only NumPy, JAX and chex.
+"""
+
+from stepcredit.credit.clustering import cluster
+from stepcredit.credit.declaration import Estimator, estimator
+from stepcredit.credit.estimators.a2tgpo import a2tgpo
+from stepcredit.credit.estimators.adastep import adastep
+from stepcredit.credit.estimators.bipace import bipace
+from stepcredit.credit.estimators.gagpo import gagpo
+from stepcredit.credit.estimators.gated_bepo import gated_bepo
+from stepcredit.credit.estimators.gigpo import gigpo
+from stepcredit.credit.estimators.graphgpo import graphgpo
+from stepcredit.credit.estimators.grpo import grpo
+from stepcredit.credit.estimators.hgpo import hgpo
+from stepcredit.credit.estimators.igpo import igpo
+from stepcredit.credit.estimators.planpo import planpo
+from stepcredit.credit.estimators.ppo import ppo
+from stepcredit.credit.estimators.rloo import rloo
+from stepcredit.credit.graphs import goal_distances, solve_values, successors
+from stepcredit.credit.records.columns import StepError
+from stepcredit.credit.returns import (
+    discounted_returns,
+    discounted_sum,
+    episode_sum,
+    episode_term,
+    gae,
+    return_scale,
+    step_term,
+    td_errors,
+)
+from stepcredit.credit.rollouts import Credit, Rollouts
+from stepcredit.credit.sets import (
+    is_tied,
+    relative,
+    set_max,
+    set_mean,
+    set_size,
+    set_sum,
+    set_variance,
+    subdivide,
+)
+from stepcredit.credit.states import diagnose, find_states
+from stepcredit.credit.table import ESTIMATORS, advantages, estimate, find_estimator
+from stepcredit.credit.text import lexical_fingerprints
+
+__all__ = [
+    "ESTIMATORS",
+    "Credit",
+    "Estimator",
+    "Rollouts",
+    "StepError",
+    "a2tgpo",
+    "adastep",
+    "advantages",
+    "bipace",
+    "cluster",
+    "diagnose",
+    "discounted_returns",
+    "discounted_sum",
+    "episode_sum",
+    "episode_term",
+    "estimate",
+    "estimator",
+    "find_estimator",
+    "find_states",
+    "gae",
+    "gagpo",
+    "gated_bepo",
+    "gigpo",
+    "goal_distances",
+    "graphgpo",
+    "grpo",
+    "hgpo",
+    "igpo",
+    "is_tied",
+    "lexical_fingerprints",
+    "planpo",
+    "ppo",
+    "relative",
+    "return_scale",
+    "rloo",
+    "set_max",
+    "set_mean",
+    "set_size",
+    "set_sum",
+    "set_variance",
+    "solve_values",
+    "step_term",
+    "subdivide",
+    "successors",
+    "td_errors",
+]

@@ -1,0 +1,150 @@
+"""An estimator: a function of rollouts, with what a trainer must know to run it."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from stepcredit.credit.options import Fraction, check_option, read_options
+from stepcredit.credit.rollouts import Credit, Rollouts, check_fields
+
+Options: TypeAlias = Mapping[str, Any]
+Ratio: TypeAlias = Literal["token", "turn"]
+Schedule: TypeAlias = Callable[[Options, float], Options]
+
+
+class Estimator:
+    """A function `f(rollouts, *, options...) -> Credit` whose options are checked.
+
+    Make one with the `estimator` decorator, and call it like the function.
+
+    Attributes:
+        name: the function's name.
+        ratio: whether the method's policy loss takes one probability ratio per token or per turn.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Credit],
+        *,
+        needs: Collection[str] | None = None,
+        ratio: Ratio = "token",
+        schedule: Schedule | None = None,
+        jit: bool = False,
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.name: str = getattr(function, "__name__", repr(function))
+        self.ratio: Ratio = check_option("ratio", ratio, Ratio)
+        self._function = function
+        self._fields = None if needs is None else check_fields(needs)
+        self._schedule = schedule
+        self._run = jax.jit(self._apply, static_argnums=2) if jit else self._apply
+        self._defaults, self._kinds = read_options(function)
+        self._groups_states = self._defaults.get("states") in ("anchors", "clusters")
+        if self._groups_states:
+            self._defaults["similarity"], self._kinds["similarity"] = None, Fraction | None
+
+    def __repr__(self) -> str:
+        return f"<estimator {self.name}>"
+
+    def __call__(self, rollouts: Rollouts, **options: Any) -> Credit:
+        """Runs the estimator. A new value of a float option does not recompile it."""
+        if not isinstance(rollouts, Rollouts):
+            raise ValueError(
+                f"{self.name} takes Rollouts, not {type(rollouts).__name__}: "
+                "use Rollouts.from_steps(steps), or advantages(name, steps)"
+            )
+        options = self._complete(options)
+        if self._groups_states and options.pop("similarity") is not None:
+            raise ValueError("`similarity` compares text, so give it to Rollouts.from_steps")
+        traced = {k: v for k, v in options.items() if isinstance(v, float | jax.Array)}
+        static = tuple((k, v) for k, v in options.items() if k not in traced)
+        result: Credit = self._run(rollouts, traced, static)
+        return result
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Every option, with its default."""
+        return dict(self._defaults)
+
+    def check(self, options: Options) -> None:
+        """Raises a ValueError that names an unknown option or a bad value."""
+        self._complete(options)
+
+    def needs(self, options: Options | None = None) -> frozenset[str]:
+        """The fields that steps must have, beside `group`, `episode`, `step` and `reward`."""
+        options, fields = self._complete(options or {}), self._fields or frozenset()
+        if self._groups_states:
+            fields |= {"embedding" if options["states"] == "clusters" else "observation"}
+        return fields
+
+    def scheduled(self, options: Options, progress: float) -> dict[str, Any]:
+        """The options to use when a share `progress`, from 0 to 1, of a training run is done."""
+        complete, progress = self._complete(options), check_option("progress", progress, Fraction)
+        return {**options, **(self._schedule(complete, progress) if self._schedule else {})}
+
+    def _read(self, steps: Any, options: Options) -> tuple[Rollouts, Options]:
+        """Lays out what this estimator needs of the steps. Returns the options left to apply."""
+        options = self._complete(options)
+        fields = None if self._fields is None else self.needs(options)
+        similarity = options.pop("similarity") if self._groups_states else None
+        return Rollouts.from_steps(steps, fields, similarity=similarity), options
+
+    def _complete(self, options: Options) -> dict[str, Any]:
+        complete = self.defaults
+        for name, value in options.items():
+            if name not in complete:
+                raise ValueError(f"{self.name} has no option '{name}'{suggest(name, complete)}")
+            complete[name] = check_option(name, value, self._kinds[name])
+        if self._groups_states and complete["similarity"] and complete["states"] == "clusters":
+            raise ValueError("option 'similarity' merges anchors, so it needs states='anchors'")
+        return complete
+
+    def _apply(
+        self, rollouts: Rollouts, traced: Options, static: tuple[tuple[str, Any], ...]
+    ) -> Credit:
+        result = self._function(rollouts, **traced, **dict(static))
+        if not isinstance(result, Credit):
+            raise ValueError(f"{self.name} must return a Credit, not {type(result).__name__}")
+        per_step = {"advantage": result.advantage, "clip_scale": result.clip_scale, **result.parts}
+        for name, values in per_step.items():
+            if jnp.shape(values) != rollouts.mask.shape:
+                raise ValueError(
+                    f"{self.name} must give one '{name}' per step, of shape "
+                    f"{rollouts.mask.shape}, not {jnp.shape(values)}"
+                )
+        return dataclasses.replace(
+            result,
+            advantage=jnp.where(rollouts.mask, result.advantage, 0.0).astype(jnp.float32),
+            clip_scale=jnp.where(rollouts.mask, result.clip_scale, 1.0).astype(jnp.float32),
+        )
+
+
+def estimator(
+    *, needs: Collection[str] = (), ratio: Ratio = "token", schedule: Schedule | None = None
+) -> Callable[[Callable[..., Credit]], Estimator]:
+    """A decorator that compiles an estimator and declares what it needs.
+
+    Options that are floats are traced, and the others are compiled in. An estimator with the
+    option `states` ("anchors" or "clusters", for `find_states`) needs `observation` or `embedding`
+    accordingly, and `estimate` gives it the option `similarity` too.
+
+    Args:
+        needs: the other fields that it reads, among `observation`, `action`, `embedding`,
+            `response_tokens`, `info_gain` and `value`.
+        ratio: whether its policy loss takes one probability ratio per "token" or per "turn".
+        schedule: given all the options and the progress of a training run, from 0 to 1, returns
+            the options that change.
+    """
+    return functools.partial(Estimator, needs=needs, ratio=ratio, schedule=schedule, jit=True)
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, and all of them."""
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    guess = f"; did you mean '{nearest[0]}'?" if nearest else "."
+    return f"{guess} The choices are: {', '.join(known) or 'none'}"

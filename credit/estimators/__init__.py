@@ -1,0 +1,1 @@
+"""One file per estimator. `stepcredit.credit.table` lists them."""

@@ -1,0 +1,71 @@
+"""AdaStep: GiGPO's step term, weighted by how much the action explains (arXiv 2610.03223)."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+
+from stepcredit.credit.declaration import estimator
+from stepcredit.credit.options import Fraction, Weight
+from stepcredit.credit.returns import Baseline, discounted_returns, episode_term, return_scale
+from stepcredit.credit.rollouts import Credit, Rollouts
+from stepcredit.credit.sets import (
+    Normalize,
+    is_first,
+    is_tied,
+    relative,
+    set_mean,
+    set_size,
+    set_sum,
+    set_variance,
+    subdivide,
+)
+from stepcredit.credit.states import Radius, States, average, find_states
+
+
+@estimator(needs=["action"])
+def adastep(
+    rollouts: Rollouts,
+    *,
+    repeats: Literal["all", "any"] = "all",
+    fallback: Weight | Literal["mean"] = 1.0,
+    gamma: Fraction = 0.95,
+    baseline: Baseline = "steps",
+    normalize: Normalize = "std",
+    invalid_penalty: Weight = 0.1,
+    states: States = "anchors",
+    radius: Radius = 0.1,
+) -> Credit:
+    """A = E + w · (the return Q, relative to other visits of the same state).
+
+    w = 1 − Σ_a (n_a / n) · Var(Q | a) / Var(Q) is the share of a state's variance that the action
+    explains. It is estimated where the state is untied, saw two or more actions, and saw "all"
+    or "any" of them twice, as `repeats` says. Elsewhere w is `fallback`: a number, or the "mean"
+    over the batch's estimated states.
+    """
+    state, diagnostics = find_states(rollouts, states, radius)
+    choice = subdivide(state, rollouts.action)
+    returns = discounted_returns(rollouts, gamma, invalid_penalty)
+    scale = return_scale(rollouts, gamma, invalid_penalty)
+    step = relative(returns, state, normalize=normalize, scale=scale)
+
+    visits, alike = set_size(state), set_size(choice)
+    repeated = set_sum(alike > 1, state) >= (visits if repeats == "all" else 1)
+    estimated = repeated & (alike < visits) & ~is_tied(returns, state, scale=scale)
+    # Dividing by their scale keeps the variances of tiny returns from underflowing.
+    unit = returns / jnp.maximum(set_mean(scale, state), 1e-30)
+    unexplained = set_mean(set_variance(unit, choice), state)
+    explained = jnp.clip(1 - unexplained / jnp.maximum(set_variance(unit, state), 1e-30), 0, 1)
+
+    sets = estimated & is_first(state)
+    mean_estimate = jnp.where(sets.any(), average(explained, sets), 1.0)
+    weight = jnp.where(
+        estimated, explained, mean_estimate if isinstance(fallback, str) else fallback
+    )
+    episode = episode_term(rollouts, baseline, normalize, invalid_penalty)
+    diagnostics |= {
+        "mean_weight": average(weight, rollouts.mask),
+        "estimated_sets": sets.sum(),
+        "mean_estimated_weight": mean_estimate,
+    }
+    parts = {"episode": episode, "step": step, "weight": weight, "state": state}
+    return Credit(episode + weight * step, parts=parts, diagnostics=diagnostics)

@@ -1,0 +1,21 @@
+"""IGPO: information gain as a reward for each turn (arXiv 2510.14967)."""
+
+from stepcredit.credit.declaration import estimator
+from stepcredit.credit.gains import standard_gains, standard_outcomes
+from stepcredit.credit.options import Fraction
+from stepcredit.credit.returns import discounted_sum
+from stepcredit.credit.rollouts import Credit, Rollouts
+from stepcredit.credit.states import average
+
+
+@estimator(needs=["info_gain"])
+def igpo(rollouts: Rollouts, *, gamma: Fraction = 1.0) -> Credit:
+    """A = the discounted sum of z(gain), among all the group's gains, and of z(R) at the end."""
+    gain = standard_gains(rollouts, rollouts.group)
+    step = discounted_sum(rollouts, gain, gamma)
+    episode = discounted_sum(rollouts, standard_outcomes(rollouts) * rollouts.last, gamma)
+    return Credit(
+        advantage=episode + step,
+        parts={"episode": episode, "step": step, "gain": gain},
+        diagnostics={"gain_share": average(rollouts.has_gain, rollouts.mask)},
+    )

@@ -1,0 +1,59 @@
+"""PlanPO: among successes, prefer fewer turns and shorter replies (arXiv 2608.17289)."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+
+from stepcredit.credit.declaration import Options, estimator
+from stepcredit.credit.options import Fraction, Weight
+from stepcredit.credit.returns import episode_sum
+from stepcredit.credit.rollouts import Credit, Rollouts
+from stepcredit.credit.sets import Normalize, relative, set_size, set_sum, subdivide
+from stepcredit.credit.states import average
+
+
+def _lower_alpha(options: Options, progress: float) -> Options:
+    return {"alpha": options["alpha"] * (1 - options["alpha_decay"] * progress)}
+
+
+@estimator(needs=["response_tokens"], ratio="turn", schedule=_lower_alpha)
+def planpo(
+    rollouts: Rollouts,
+    *,
+    alpha: Weight = 0.1,
+    alpha_decay: Fraction = 0.5,
+    episode_weight: Weight = 1.0,
+    pool: Literal["successes", "turn"] = "successes",
+    successes_only: bool = True,
+    normalize: Normalize = "std",
+    invalid_penalty: Weight = 0.0,
+) -> Credit:
+    """A = episode_weight · (P/T relative to the group) + alpha · (P/L relative to a pool).
+
+    P is the total reward of a successful episode and 0 for any other, T is the episode's number
+    of steps, and L is the reply's number of tokens. The pool is all the steps of the group's
+    "successes", with 0 for the other steps, or the group's steps at the same "turn". With
+    `successes_only=False` every episode counts as a success.
+
+    Over a training run, alpha falls linearly by the share `alpha_decay` of itself.
+    """
+    del alpha_decay  # Only the schedule reads it.
+    counted = rollouts.success | (not successes_only)
+    payoff = jnp.where(counted, episode_sum(rollouts, rollouts.reward), 0.0)
+    scale = jnp.where(counted, episode_sum(rollouts, jnp.abs(rollouts.reward)), 0.0)
+
+    turns = set_size(rollouts.episode)
+    penalty = invalid_penalty * set_sum(~rollouts.valid, rollouts.episode)
+    per_turn, turn_scale = (payoff - penalty) / turns, (scale + penalty) / turns
+    episode = relative(
+        per_turn, rollouts.group, rollouts.first, normalize=normalize, scale=turn_scale
+    )
+
+    # Unsuccessful steps have equal scores, so as a set of their own they get 0.
+    peers = subdivide(rollouts.group, counted if pool == "successes" else rollouts.position)
+    tokens = rollouts.response_tokens
+    step = relative(payoff / tokens, peers, normalize=normalize, scale=scale / tokens)
+
+    diagnostics = {"success_share": average(rollouts.success, rollouts.first & rollouts.mask)}
+    parts = {"episode": episode, "step": step}
+    return Credit(episode_weight * episode + alpha * step, parts=parts, diagnostics=diagnostics)

@@ -1,0 +1,146 @@
+"""A group's episodes merged into a graph: a node per state, and an edge per step.
+
+`states` is any partition that splits groups and names each set by its first step, such as
+`rollouts.state`, `cluster(rollouts)` or a `subdivide` of either. Each sweep over the edges takes
+time and memory linear in the steps, however large one group is.
+"""
+
+import functools
+from typing import Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stepcredit.credit.returns import Scalar, discounted_returns, gae, return_scale, td_errors
+from stepcredit.credit.rollouts import Rollouts
+from stepcredit.credit.sets import (
+    Normalize,
+    relative,
+    set_max,
+    set_mean,
+    set_size,
+    set_sum,
+    subdivide,
+)
+
+Backup: TypeAlias = Literal["mean", "max", "softmax"]
+
+MAX_SWEEPS = 20_000
+_SETTLED = 2.0**-22  # A residual this small against the values is two or three roundings.
+_NOISE = 1e-5  # Advantages this small against the values are the solver's, not the policy's.
+_SWEEPS_PER_CHECK = 4
+
+
+def successors(rollouts: Rollouts, states: Array) -> Array:
+    """The node that each step leads to. Each outcome is a negative node, where episodes end."""
+    return jnp.where(rollouts.last, -1 - rollouts._outcome, jnp.roll(states, -1))
+
+
+@functools.partial(jax.jit, static_argnames=("backup", "sweeps"))
+def solve_values(
+    rollouts: Rollouts,
+    states: Array,
+    gamma: Scalar,
+    *,
+    backup: Backup = "mean",
+    temperature: Scalar = 1.0,
+    sweeps: int | None = None,
+) -> tuple[Array, Array]:
+    """Solves V(s) = mean over the steps from s of r + γ·V(s′), with V = 0 once an episode ends.
+
+    Args:
+        rollouts: the steps.
+        states: the nodes.
+        gamma: the discount.
+        backup: "max" or "softmax" replace the mean. The latter is τ·log mean exp(·/τ).
+        temperature: τ.
+        sweeps: stop after this many simultaneous sweeps from the mean Monte Carlo returns. By
+            default, go on until the values settle, or for 20,000 sweeps.
+
+    Returns:
+        The value of each step's state, and the equation's residual there as a share of the
+        group's largest return.
+    """
+    if backup not in ("mean", "max", "softmax"):
+        raise ValueError(f"backup must be 'mean', 'max' or 'softmax', not {backup!r}")
+    visits = set_size(states)
+    scale = set_max(return_scale(rollouts, gamma), rollouts.group)
+
+    def residual(values: Array) -> Array:
+        errors = td_errors(rollouts, values, gamma)
+        if backup == "mean":
+            return jnp.asarray(set_sum(errors, states) / visits)
+        best: Array = set_max(errors, states)
+        if backup == "max":
+            return best
+        shortfall = set_sum(jnp.expm1((errors - best) / temperature), states) / visits
+        return best + temperature * jnp.log1p(shortfall)
+
+    # Adding the residual, instead of assigning the backup, lets float32 reach the fixed point.
+    # Settled states stay put, so a group's values do not depend on how long others take.
+    def sweep(_: int, values: Array) -> Array:
+        change = residual(values)
+        settled = jnp.abs(change) <= _SETTLED * jnp.maximum(scale, jnp.abs(values))
+        return jnp.where(settled, values, values + change)
+
+    def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        values, done, _ = carry
+        updated = jax.lax.fori_loop(0, _SWEEPS_PER_CHECK, sweep, values)
+        done += _SWEEPS_PER_CHECK
+        return updated, done, jnp.any(updated != values) & (done < MAX_SWEEPS)
+
+    values = set_mean(discounted_returns(rollouts, gamma), states)
+    if sweeps is None:
+        start = values, jnp.int32(0), jnp.bool_(True)
+        values = jax.lax.while_loop(lambda carry: carry[2], advance, start)[0]
+    else:
+        values = jax.lax.fori_loop(0, sweeps, sweep, values)
+    return values, residual(values) / jnp.where(scale > 0, scale, 1.0)
+
+
+def value_term(
+    rollouts: Rollouts, values: Array, gamma: Scalar, lam: Scalar, normalize: Normalize = "std"
+) -> Array:
+    """GAE under `values`, relative to all the steps of the group (population deviation).
+
+    A group whose every |GAE| is at most 1e-5 of its largest |V| holds only rounding, and gives 0.
+    """
+    advantages = gae(rollouts, values, gamma, lam)
+    largest = set_max(jnp.abs(advantages), rollouts.group)
+    noise = largest <= _NOISE * set_max(jnp.abs(values), rollouts.group)
+    return jnp.where(noise, 0.0, relative(advantages, rollouts.group, normalize=normalize, ddof=0))
+
+
+@jax.jit
+def goal_distances(rollouts: Rollouts, states: Array, limit: Scalar = MAX_SWEEPS) -> Array:
+    """The fewest steps to a success from the state that each step leads to.
+
+    A successful episode ends at the goal, at distance 0. Any other ends at the state whose
+    observation is its `next_observation`, or else at a dead end. A state with no path to the goal
+    within `limit` steps counts as one step further than the furthest state of its group with one.
+    """
+    size = len(states)
+    following = jnp.where(rollouts.last, _final_steps(rollouts), jnp.arange(size) + 1)
+    at_goal = rollouts.last & rollouts.success
+
+    def ahead(distances: Array) -> Array:
+        reached = distances.at[following].get(mode="fill", fill_value=jnp.inf)
+        return jnp.where(at_goal, 0.0, reached)
+
+    def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        distances, done, _ = carry
+        updated = 1 - set_max(-ahead(distances), states)
+        return updated, done + 1, jnp.any(updated != distances) & (done + 1 < limit)
+
+    start = jnp.full(size, jnp.inf, jnp.float32), jnp.int32(0), jnp.bool_(True)
+    distances = jax.lax.while_loop(lambda carry: carry[2], sweep, start)[0]
+    furthest = set_max(jnp.where(jnp.isinf(distances), 0.0, distances), rollouts.group)
+    return jnp.minimum(ahead(distances), furthest + 1)
+
+
+def _final_steps(rollouts: Rollouts) -> Array:
+    """A step of the same group that saw each `next_observation`, or an index past the end."""
+    seen = jnp.concatenate([rollouts._field("observation"), rollouts._field("next_observation")])
+    steps: Array = subdivide(jnp.tile(rollouts.group, 2), seen)
+    return steps[len(rollouts.group) :]

@@ -1,0 +1,137 @@
+"""Puts steps in their canonical order, and finds how each episode ended."""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcredit.credit.records.columns import Columns, Flags, Integers, intern, is_null
+
+_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,100}(\.0*)?")
+_UNSTATED, _UNKNOWN = -1, -2
+
+
+class Outcome(enum.IntEnum):
+    """How an episode ended."""
+
+    SUCCESS = 0
+    FAILURE = 1
+    TRUNCATED = 2
+    ERROR = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The steps that count, by group, episode and step. Episodes that broke are left out.
+
+    Attributes:
+        rows: each step's index in the input.
+        group: the index, in this order, of the first step of its group.
+        episode: the same for its episode.
+        outcome: its episode's `Outcome`.
+        counted: for each input row, whether it is among `rows`.
+    """
+
+    rows: Integers
+    group: Integers
+    episode: Integers
+    outcome: Integers
+    counted: Flags
+
+    @property
+    def last(self) -> Flags:
+        """Whether each step ends its episode."""
+        return np.diff(self.episode, append=-1) != 0
+
+
+def lay_out(columns: Columns) -> tuple[Layout, NDArray[np.float64]]:
+    """Sorts and checks the episodes. Returns their layout, and the rewards in input order."""
+    group, episode = _rank_episodes(columns)
+    step = columns.floats("step")
+    columns.check("step", ~(np.abs(step) < 2**53) | (step != np.floor(step)), "a whole number")
+    rows = np.lexsort((step, episode))
+    first = np.diff(episode[rows], prepend=-1) != 0
+    _check_consecutive(columns, rows, step[rows], first)
+
+    outcome = _stated_outcomes(columns, rows, first)
+    kept = outcome != Outcome.ERROR
+    rows, first, outcome = rows[kept], first[kept], outcome[kept]
+    counted = np.zeros(columns.size, bool)
+    counted[rows] = True
+
+    reward = columns.numbers("reward", where=counted)
+    episode, ordered = _run_starts(first), reward[rows]
+    won = np.bincount(episode, ordered) > 1e-6 * np.bincount(episode, np.abs(ordered))
+    default = np.where(won[episode], Outcome.SUCCESS, Outcome.FAILURE)
+    outcome = np.where(outcome == _UNSTATED, default, outcome)
+    group = _run_starts(np.diff(group[rows], prepend=-1) != 0)
+    return Layout(rows, group, episode, outcome, counted), reward
+
+
+def _run_starts(first: Flags) -> Integers:
+    return np.maximum.accumulate(np.where(first, np.arange(len(first)), 0))
+
+
+def _rank_episodes(columns: Columns) -> tuple[Integers, Integers]:
+    """Keys that sort the groups and the episodes, whatever the order of the rows.
+
+    Each group decides alone whether its episodes sort as numbers, so no other can change that.
+    """
+    codes, names = _labels(columns, "group")
+    group = _ranks(names)[codes]
+    codes, names = _labels(columns, "episode")
+    whole = [_WHOLE_NUMBER.fullmatch(name) is not None for name in names]
+    numbers = [(int(n.partition(".")[0]) if w else 0, n) for n, w in zip(names, whole, strict=True)]
+    as_text = np.bincount(group, ~np.array(whole)[codes])[group] > 0
+    rank = np.where(as_text, _ranks(names)[codes], _ranks(numbers)[codes])
+    return group, group * len(names) + rank
+
+
+def _labels(columns: Columns, field: str) -> tuple[Integers, list[str]]:
+    """Codes and their names. A label is known by its text, so 7, 7.0 and "7" are one label."""
+    codes, labels = intern(columns[field])
+    bad = [is_null(label) or isinstance(label, list | dict) for label in labels]
+    columns.check(field, np.array(bad)[codes], "a string or an integer")
+    return codes, [_name(label) for label in labels]
+
+
+def _name(label: Any) -> str:
+    if getattr(label, "ndim", None) == 0:
+        label = label.item()
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def _ranks(keys: Sequence[Any]) -> Integers:
+    rank = {key: index for index, key in enumerate(sorted(set(keys)))}
+    return np.array([rank[key] for key in keys])
+
+
+def _check_consecutive(
+    columns: Columns, rows: Integers, step: NDArray[np.float64], first: Flags
+) -> None:
+    broken = (np.diff(step, prepend=0) != 1) & ~first
+    if broken.any():
+        at = broken.argmax()
+        before, this = int(step[at - 1]), int(step[at])
+        gap = f"step {before + 1} is missing: 'step' goes from {before} to {this}"
+        raise columns.error(rows[at], f"step {this} is repeated" if this == before else gap)
+
+
+def _stated_outcomes(columns: Columns, rows: Integers, first: Flags) -> Integers:
+    """For each of `rows`, the outcome on the last step of its episode."""
+    if "outcome" not in columns:
+        return np.full(len(rows), _UNSTATED)
+    codes, values = intern(columns["outcome"])
+    known = {outcome.name.lower(): outcome.value for outcome in Outcome}
+    stated = np.array([_UNSTATED if is_null(v) else known.get(str(v), _UNKNOWN) for v in values])
+    stated = stated[codes]
+    columns.check("outcome", stated == _UNKNOWN, f"one of {', '.join(known)}")
+    final = np.empty_like(stated)
+    final[rows] = stated[rows[np.roll(first, -1)]][np.cumsum(first) - 1]
+    early = (stated != _UNSTATED) & (stated != final)
+    columns.check("outcome", early, "null before the last step, or the same as on the last step")
+    return final[rows]

@@ -1,0 +1,101 @@
+"""Sums along episodes, and the two terms that most estimators are made of."""
+
+from typing import Literal, TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stepcredit.credit.rollouts import Rollouts
+from stepcredit.credit.sets import Normalize, relative, set_mean, set_size
+
+Baseline: TypeAlias = Literal["steps", "episodes"]
+Scalar: TypeAlias = float | Array
+
+
+@jax.jit
+def discounted_sum(rollouts: Rollouts, x: Array, discount: Scalar = 1.0) -> Array:
+    """y_t = Σ_k discount^k · x_{t+k}, to the end of each step's episode."""
+    chex.assert_equal_shape([x, rollouts.episode])
+    remaining = set_size(rollouts.episode) - rollouts.position
+    longest = remaining.max()
+
+    # Each pass doubles the span that a sum covers. A step's rounding thus depends only on what
+    # follows it in its episode, and not on where in the batch the episode lies.
+    def double(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums, span = carry
+        ahead = jnp.where(span < remaining, jnp.roll(sums, -span), 0.0)
+        return sums + jnp.power(discount, span.astype(sums.dtype)) * ahead, 2 * span
+
+    start = x.astype(jnp.result_type(x, discount, jnp.float32)), jnp.int32(1)
+    return jax.lax.while_loop(lambda carry: carry[1] < longest, double, start)[0]
+
+
+def episode_sum(rollouts: Rollouts, x: Array) -> Array:
+    """The sum of `x` over each step's episode, added pairwise so that its order hardly matters."""
+    total: Array = discounted_sum(rollouts, x)[rollouts.episode]
+    return total
+
+
+def discounted_returns(rollouts: Rollouts, gamma: Scalar, invalid_penalty: Scalar = 0.0) -> Array:
+    """Q_t = Σ_k γ^k r_{t+k} − p·b_t, where b_t is 1 on an invalid step.
+
+    The penalty touches its own step only, and nothing is bootstrapped past the last step.
+    """
+    returns: Array = discounted_sum(rollouts, rollouts.reward, gamma)
+    return returns - invalid_penalty * ~rollouts.valid
+
+
+def return_scale(rollouts: Rollouts, gamma: Scalar, invalid_penalty: Scalar = 0.0) -> Array:
+    """`discounted_returns` over absolute values: the `scale` against which returns tie."""
+    scale: Array = discounted_sum(rollouts, jnp.abs(rollouts.reward), gamma)
+    return scale + invalid_penalty * ~rollouts.valid
+
+
+def td_errors(rollouts: Rollouts, values: Array, gamma: Scalar) -> Array:
+    """δ_t = r_t + γ·V_{t+1} − V_t, with V = 0 after an episode's last step."""
+    chex.assert_equal_shape([values, rollouts.reward])
+    return rollouts.reward + gamma * jnp.where(rollouts.last, 0.0, jnp.roll(values, -1)) - values
+
+
+def gae(rollouts: Rollouts, values: Array, gamma: Scalar, lam: Scalar) -> Array:
+    """Generalised advantage estimation over turns: F_t = δ_t + γλ·F_{t+1} (arXiv 1506.02438)."""
+    advantages: Array = discounted_sum(rollouts, td_errors(rollouts, values, gamma), gamma * lam)
+    return advantages
+
+
+def episode_term(
+    rollouts: Rollouts,
+    baseline: Baseline = "steps",
+    normalize: Normalize = "std",
+    invalid_penalty: Scalar = 0.1,
+) -> Array:
+    """E: the episode's total reward R, less the penalty p·b_t, relative to its group.
+
+    With `baseline="steps"` every step of the group is a sample, so long episodes weigh more. With
+    "episodes" each episode is one sample, the mean of R − p·b_t over its steps.
+    """
+    if baseline not in ("steps", "episodes"):
+        raise ValueError(f"baseline must be 'steps' or 'episodes', not {baseline!r}")
+    penalty, samples = invalid_penalty * ~rollouts.valid, None
+    if baseline == "episodes":
+        penalty, samples = set_mean(penalty, rollouts.episode), rollouts.first
+    score = episode_sum(rollouts, rollouts.reward) - penalty
+    scale = episode_sum(rollouts, jnp.abs(rollouts.reward)) + penalty
+    term: Array = relative(score, rollouts.group, samples, normalize=normalize, scale=scale)
+    return term
+
+
+def step_term(
+    rollouts: Rollouts,
+    within: Array,
+    gamma: Scalar = 0.95,
+    normalize: Normalize = "std",
+    invalid_penalty: Scalar = 0.1,
+) -> Array:
+    """S: each step's discounted return, relative to the other steps of its set."""
+    returns = discounted_returns(rollouts, gamma, invalid_penalty)
+    scale = return_scale(rollouts, gamma, invalid_penalty)
+    term: Array = relative(returns, within, normalize=normalize, scale=scale)
+    return term

@@ -1,0 +1,222 @@
+"""What an estimator takes and what it gives."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike, NDArray
+
+from stepcredit.credit.options import Fraction, check_option
+from stepcredit.credit.records.columns import Columns, Steps
+from stepcredit.credit.records.embeddings import read_embedding
+from stepcredit.credit.records.episodes import Outcome, lay_out
+from stepcredit.credit.records.fields import READERS, read_observation, read_valid
+from stepcredit.credit.sets import is_first, subdivide
+
+OPTIONAL_FIELDS = ("observation", "embedding", *READERS)
+
+Values: TypeAlias = Any
+"""JAX arrays from an estimator; NumPy arrays and Python floats from `estimate`."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Credit:
+    """An estimator's result.
+
+    Attributes:
+        advantage: a number per step.
+        clip_scale: a factor per step on the policy loss's clip range; ones by default.
+        parts: the per-step terms that the advantage was made of, by name.
+        diagnostics: numbers that describe the batch, by name.
+    """
+
+    advantage: Values
+    clip_scale: Values = None
+    parts: Mapping[str, Values] = dataclasses.field(default_factory=dict)
+    diagnostics: Mapping[str, Values] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.clip_scale is None and isinstance(self.advantage, Array | np.ndarray):
+            object.__setattr__(self, "clip_scale", jnp.ones(self.advantage.shape, jnp.float32))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rollouts:
+    """A batch of steps as flat arrays, sorted by group, episode and step. A pytree.
+
+    The arrays are padded to one of a few lengths, so that batches share compiled programs. Each
+    padding step is a group of its own, so it enters no other step's statistics and a sum over a
+    group, an episode or a state needs no mask. Steps of `error` episodes become padding.
+
+    Attributes:
+        group: a partition by task. Like every partition here, it names a set by its first step.
+        episode: a partition by rollout.
+        reward: the environment's reward.
+        valid: whether the reply was well formed.
+        mask: true on real steps, false on padding.
+    """
+
+    group: Array
+    episode: Array
+    reward: Array
+    valid: Array
+    mask: Array
+    _outcome: Array
+    _row: Array
+    _fields: dict[str, Array]
+    _most_distinct: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_steps(
+        cls, steps: Steps, fields: Collection[str] | None = None, *, similarity: float | None = None
+    ) -> Self:
+        """Checks step records and lays them out.
+
+        Args:
+            steps: a list of records, a mapping of columns, or a DataFrame.
+            fields: which of `observation`, `action`, `embedding`, `response_tokens`, `info_gain`
+                and `value` to read. By default, all that are present.
+            similarity: if given, an observation counts as equal to the first earlier one of its
+                group with which its `difflib` ratio is at least this.
+
+        Raises:
+            StepError: a record is malformed, or the batch is past a limit.
+        """
+        similarity = check_option("similarity", similarity, Fraction | None)
+        columns = Columns(steps)
+        if fields is None:
+            fields = [field for field in OPTIONAL_FIELDS if field in columns]
+        columns.require(sorted(check_fields(fields)))
+        layout, reward = lay_out(columns)
+        size = padded_size(columns.size)
+
+        arrays, tables, most_distinct = {}, {}, 0
+        if "observation" in fields:
+            arrays |= read_observation(columns, layout, similarity)
+        for field, read in READERS.items():
+            arrays |= read(columns, layout) if field in fields else {}
+        if "embedding" in fields:
+            arrays["embedding"], vectors, most_distinct = read_embedding(columns, layout)
+            tables["fingerprints"] = _stack(vectors)
+
+        alone = np.arange(size)
+        optional = {name: _pad(x, size, name == "response_tokens") for name, x in arrays.items()}
+        padded = cls(
+            _pad(layout.group, size, alone),
+            _pad(layout.episode, size, alone),
+            _pad(reward[layout.rows], size, 0),
+            _pad(read_valid(columns, layout), size, True),
+            _pad(layout.counted[layout.rows], size, False),
+            _pad(layout.outcome, size, Outcome.ERROR),
+            _pad(np.concatenate([layout.rows, np.flatnonzero(~layout.counted)]), size, -1),
+            optional | tables,
+            _power_of_two(max(most_distinct, 64)),
+        )
+        placed: Self = jax.device_put(padded)
+        return placed
+
+    def in_input_order(self, per_step: ArrayLike) -> NDArray[Any]:
+        """A per-step array as NumPy, without padding and in the order the steps were given."""
+        values, row = np.asarray(per_step), np.asarray(self._row)
+        if values.shape[:1] != row.shape:
+            raise ValueError(f"expected {len(row)} values, padding included, not {values.shape}")
+        row = row[: np.count_nonzero(row >= 0)]
+        ordered = np.empty_like(values[: len(row)])
+        ordered[row] = values[: len(row)]
+        return ordered
+
+    @property
+    def position(self) -> Array:
+        """How many steps of its episode came before each step."""
+        return jnp.arange(len(self.episode), dtype=jnp.int32) - self.episode
+
+    @property
+    def first(self) -> Array:
+        """Whether each step starts its episode."""
+        return is_first(self.episode)
+
+    @property
+    def last(self) -> Array:
+        """Whether each step ends its episode."""
+        return jnp.roll(self.first, -1)
+
+    @property
+    def success(self) -> Array:
+        """Whether each step's episode succeeded."""
+        return self._outcome == int(Outcome.SUCCESS)
+
+    @property
+    def state(self) -> Array:
+        """The anchor sets: a partition of each group by observation."""
+        return subdivide(self.group, self._field("observation"))
+
+    @property
+    def action(self) -> Array:
+        """Integers that are equal where the actions are. `subdivide` makes sets of them."""
+        return self._field("action")
+
+    @property
+    def response_tokens(self) -> Array:
+        """The length of each reply."""
+        return self._field("response_tokens")
+
+    @property
+    def info_gain(self) -> Array:
+        """Each step's information gain, and 0 where it has none."""
+        return self._field("info_gain")
+
+    @property
+    def has_gain(self) -> Array:
+        """Whether each step has an information gain."""
+        self._field("info_gain")
+        return self._fields["has_gain"]
+
+    @property
+    def value(self) -> Array:
+        """A critic's estimate for each step's state."""
+        return self._field("value")
+
+    def _field(self, name: str) -> Array:
+        if name not in self._fields:
+            raise ValueError(
+                f"these rollouts have no '{name}': the steps must have that field, and an "
+                "estimator that declares its needs must list it"
+            )
+        return self._fields[name]
+
+
+def check_fields(fields: Collection[str]) -> frozenset[str]:
+    """Refuses names that are not optional fields of a step record."""
+    if isinstance(fields, str) or not set(fields) <= set(OPTIONAL_FIELDS):
+        raise ValueError(f"expected a list of fields among {OPTIONAL_FIELDS}, not {fields!r}")
+    return frozenset(fields)
+
+
+def padded_size(steps: int) -> int:
+    """256, 512, … 4096, then two sizes per doubling, where the padding's time starts to matter."""
+    size = _power_of_two(max(steps, 256))
+    return size * 3 // 4 if 4096 < steps <= size * 3 // 4 else size
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _pad(values: NDArray[Any], size: int, fill: ArrayLike) -> Any:
+    padded = np.full(size, fill, {"f": np.float32, "i": np.int32, "b": bool}[values.dtype.kind])
+    padded[: len(values)] = values
+    return padded
+
+
+def _stack(vectors: list[NDArray[np.float32]]) -> Any:
+    width = len(vectors[0]) if vectors else 1
+    table = np.zeros((_power_of_two(max(len(vectors), 256)), width), np.float32)
+    if vectors:
+        np.stack(vectors, out=table[: len(vectors)])
+    return table

@@ -1,0 +1,115 @@
+"""The estimators by name, and the way from step records to advantages in one call."""
+
+import functools
+import importlib
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcredit.credit.declaration import Estimator, suggest
+from stepcredit.credit.estimators.a2tgpo import a2tgpo
+from stepcredit.credit.estimators.adastep import adastep
+from stepcredit.credit.estimators.bipace import bipace
+from stepcredit.credit.estimators.gagpo import gagpo
+from stepcredit.credit.estimators.gated_bepo import gated_bepo
+from stepcredit.credit.estimators.gigpo import gigpo
+from stepcredit.credit.estimators.graphgpo import graphgpo
+from stepcredit.credit.estimators.grpo import grpo
+from stepcredit.credit.estimators.hgpo import hgpo
+from stepcredit.credit.estimators.igpo import igpo
+from stepcredit.credit.estimators.planpo import planpo
+from stepcredit.credit.estimators.ppo import ppo
+from stepcredit.credit.estimators.rloo import rloo
+from stepcredit.credit.records.columns import Steps
+from stepcredit.credit.rollouts import Credit
+
+ESTIMATORS: Mapping[str, Estimator] = types.MappingProxyType(
+    {
+        "adastep": adastep,
+        "gated_bepo": gated_bepo,
+        "a2tgpo": a2tgpo,
+        "planpo": planpo,
+        "bipace": bipace,
+        "grpo": grpo,
+        "rloo": rloo,
+        "gigpo": gigpo,
+        "hgpo": hgpo,
+        "graphgpo": graphgpo,
+        "gagpo": gagpo,
+        "igpo": igpo,
+        "ppo": ppo,
+    }
+)
+
+
+def find_estimator(name: str | Callable[..., Credit]) -> Estimator:
+    """The estimator with a name in `ESTIMATORS`, or a user's own at `my_module:attribute`.
+
+    A user's own is a plain function `f(rollouts, *, options...) -> Credit`, which runs uncompiled
+    on all the fields that the steps have, or one decorated with `estimator`. Either may also be
+    passed in place of a name.
+    """
+    if isinstance(name, str) and name in ESTIMATORS:
+        return ESTIMATORS[name]
+    if isinstance(name, str) and ":" not in name:
+        raise ValueError(
+            f"unknown estimator '{name}'{suggest(name, ESTIMATORS)}, or my_module:attribute"
+        )
+    found = _load(name) if isinstance(name, str) else name
+    if not callable(found):
+        raise ValueError(f"estimator {name!r} is not a function")
+    return found if isinstance(found, Estimator) else Estimator(found)
+
+
+def estimate(name: str | Callable[..., Credit], steps: Steps, /, **options: Any) -> Credit:
+    """Runs an estimator on step records.
+
+    Args:
+        name: the estimator; see `find_estimator`.
+        steps: a list of records, a mapping of columns (lists, or NumPy, JAX or PyTorch arrays),
+            or a DataFrame. Only the fields that the estimator needs are read.
+        **options: the estimator's options.
+
+    Returns:
+        A `Credit` of NumPy arrays in the order of `steps`, with Python floats for diagnostics.
+
+    Raises:
+        ValueError: the estimator or an option is unknown, or an option's value is bad.
+        StepError: a record is malformed, or the batch is past a limit.
+    """
+    method = find_estimator(name)
+    rollouts, remaining = method._read(steps, options)
+    result = method(rollouts, **remaining)
+    return Credit(
+        advantage=rollouts.in_input_order(result.advantage),
+        clip_scale=rollouts.in_input_order(result.clip_scale),
+        parts={key: rollouts.in_input_order(part) for key, part in result.parts.items()},
+        diagnostics={key: float(np.asarray(x)) for key, x in result.diagnostics.items()},
+    )
+
+
+def advantages(
+    name: str | Callable[..., Credit], steps: Steps, /, **options: Any
+) -> NDArray[np.float32]:
+    """One advantage per step, in the order of `steps`. The arguments are those of `estimate`."""
+    advantage: NDArray[np.float32] = estimate(name, steps, **options).advantage
+    return advantage
+
+
+def _load(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
+        raise ValueError(f"estimator '{name}' must have the form my_module:attribute")
+    try:
+        imported = importlib.import_module(module)
+    except ImportError as error:
+        raise ValueError(
+            f"cannot import estimator '{name}': {error}. Is its folder on PYTHONPATH?"
+        ) from error
+    try:
+        return functools.reduce(getattr, attribute.split("."), imported)
+    except AttributeError as error:
+        raise ValueError(f"cannot find estimator '{name}': {error}") from error
