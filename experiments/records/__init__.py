@@ -6,6 +6,7 @@ with steps.naming_lines():                          # a StepError now names its 
     credit.estimate("gigpo", steps.columns)
 """
 
+from stepcredit.experiments.records.columns import ON_REQUEST
 from stepcredit.experiments.records.embeddings import EMBEDDING_FIELDS, stored_embeddings
 from stepcredit.experiments.records.lookalikes import lookalike_warnings
 from stepcredit.experiments.records.steps import Steps, add_arguments, assignments, read
@@ -13,6 +14,7 @@ from stepcredit.experiments.records.values import as_text
 
 __all__ = [
     "EMBEDDING_FIELDS",
+    "ON_REQUEST",
     "Steps",
     "add_arguments",
     "as_text",

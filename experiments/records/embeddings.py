@@ -1,7 +1,8 @@
 """The fingerprints that a file of steps brings with it."""
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import ArrayLike
 
 from stepcredit.experiments.records.source import quoted
 from stepcredit.experiments.records.steps import Steps
@@ -10,11 +11,10 @@ from stepcredit.experiments.records.values import label
 EMBEDDING_FIELDS = ("embedding", "fingerprint")
 
 
-def stored_embeddings(steps: Steps) -> ArrayLike | None:
+def stored_embeddings(steps: Steps) -> list[Any] | None:
     """The `embedding` column, else the rows that `fingerprint` names in the trainer's side file."""
     if "embedding" in steps.columns:
-        column: ArrayLike = steps.columns["embedding"]
-        return column
+        return steps.columns["embedding"]
     if "fingerprint" not in steps.columns:
         return None
     if steps.path is None:
@@ -30,12 +30,12 @@ def stored_embeddings(steps: Steps) -> ArrayLike | None:
         raise ValueError(f"{path}: cut off, or not a NumPy array") from None
     if not isinstance(distinct, np.ndarray) or distinct.ndim != 2:
         raise ValueError(f"{path}: expected an array of shape [fingerprints, width]")
-    indices = []
+    # Steps share these objects, so no [steps, width] array is ever built.
+    vectors = {str(index): vector for index, vector in enumerate(distinct)}
+    column = []
     for row, value in enumerate(steps.columns["fingerprint"]):
-        index = label(value)
-        if not (index.isdecimal() and int(index) < len(distinct)):
+        if value is not None and label(value) not in vectors:
             reason = f"fingerprint is {quoted(value)}, but {path.name} has {len(distinct)} rows"
             raise steps.source.error(row, reason)
-        indices.append(int(index))
-    rows: ArrayLike = distinct[indices]
-    return rows
+        column.append(vectors.get(label(value)))
+    return column

@@ -3,24 +3,23 @@
 import argparse
 import contextlib
 import dataclasses
-import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from stepcredit import credit
-from stepcredit.experiments.records import chat, json_records, table, values
-from stepcredit.experiments.records.names import ABSENT, Keys, Names, get
-from stepcredit.experiments.records.source import Record, Source, quoted, read_text
+from stepcredit.experiments.records import chat, json_records, table
+from stepcredit.experiments.records.columns import (
+    FIELDS,
+    NUMERIC,
+    OPTIONAL,
+    REQUIRED,
+    typed_columns,
+)
+from stepcredit.experiments.records.names import Keys, Names
+from stepcredit.experiments.records.source import Record, Source, read_text
 
-_REQUIRED = ("group", "episode", "step", "reward")
-_OPTIONAL = ("valid", "outcome", "next_observation")
-_ON_REQUEST = ("observation", "action", "response_tokens", "embedding", "info_gain", "value")
-_FIELDS = (*_REQUIRED, *_ON_REQUEST, *_OPTIONAL)
-_NUMERIC = ("step", "reward", "response_tokens", "info_gain", "value")
-_NOT_TEXT = (*_NUMERIC, "valid", "embedding")
-# What a step gets when it leaves a field out, or empty.
-_DEFAULTS = {"valid": True, "outcome": None, "next_observation": None, "info_gain": None}
+_NOT_TEXT = (*NUMERIC, "valid", "embedding")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Steps:
 
     path: Path | None  # None for standard input.
     source: Source
-    columns: dict[str, Any]  # By step field, ready for `credit`.
+    columns: dict[str, list[Any]]  # By step field, ready for `credit`.
     found: dict[str, Keys]  # Where in a record each column came from.
 
     def records(self) -> Iterator[Record]:
@@ -84,24 +83,24 @@ def read(args: argparse.Namespace, needs: Collection[str], wants: Collection[str
     No other field is looked at, so a column that merely shares a name with one does no harm.
     """
     chosen = assignments("--column", args.column)
-    known = dict.fromkeys([*_FIELDS, "messages", *needs])
-    for field in chosen.keys() - known:
+    known = (*FIELDS, "messages")
+    for field in sorted(chosen.keys() - known):
         reason = f"unknown field {field!r} in --column FIELD=NAME; choose from {', '.join(known)}"
         raise ValueError(reason)
     path = None if args.file == "-" else Path(args.file)
-    source = _load(path, expected=[*_FIELDS, *chosen.values()])
+    source = _load(path, expected=[*FIELDS, *chosen.values()])
     usual: dict[str, tuple[str, ...]] = {}
     if chat.holds_episodes(source, chosen):
         source, chosen = chat.split(source, chosen)
         usual = chat.USUAL_NAMES
 
     names = Names(source, chosen)
-    required = [*_REQUIRED, *sorted(set(needs) - {*_REQUIRED, *_OPTIONAL})]
+    required = [*REQUIRED, *sorted(needs)]
     found = {field: names.require(field, *usual.get(field, ())) for field in required}
-    for field in (*_OPTIONAL, *wants):
+    for field in (*OPTIONAL, *wants):
         if keys := names.find(field, *usual.get(field, ())):
             found[field] = keys
-    return Steps(path, source, _columns(source, found), found)
+    return Steps(path, source, typed_columns(source, found), found)
 
 
 def _load(path: Path | None, expected: Collection[str]) -> Source:
@@ -115,36 +114,3 @@ def _load(path: Path | None, expected: Collection[str]) -> Source:
     if not source.records:
         raise source.error(None, "there are no records")
     return source
-
-
-def _columns(source: Source, found: dict[str, Keys]) -> dict[str, Any]:
-    raw = {field: [get(record, keys) for record in source.records] for field, keys in found.items()}
-    numbers = values.Numbers(value for field in _NUMERIC for value in raw.get(field, ()))
-    parsers = values.parsers(numbers)
-    columns: dict[str, list[Any]] = {field: [] for field in found}
-    for field, column in columns.items():
-        name, parse = ".".join(found[field]), parsers.get(field)
-        for row, value in enumerate(raw[field]):
-            try:
-                column.append(_typed(field, value, parse, source.is_table))
-            except ValueError as error:
-                raise source.error(row, f"{name} is {error}") from None
-    return columns
-
-
-def _typed(field: str, value: Any, parse: Callable[[Any], Any] | None, in_table: bool) -> Any:
-    if in_table and value is not ABSENT:  # Padding and the form of accents are a spreadsheet's.
-        value = unicodedata.normalize("NFC", value.strip())
-    empty = value is None or (value == "" and (in_table or parse is not None))
-    if field in _DEFAULTS and (empty or value is ABSENT):
-        return _DEFAULTS[field]
-    if value is ABSENT:
-        raise ValueError("missing")
-    if parse is None:
-        return value
-    if empty:
-        raise ValueError("empty")
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise ValueError(f"{quoted(value)}, {error}") from None

@@ -4,6 +4,7 @@ Each parser raises a ValueError that completes the sentence "reward is 'abc', ..
 """
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -90,6 +91,12 @@ class Numbers:
             return float(boolean(passed))
         return self.real(value)
 
+    def gain(self, value: Any) -> float:
+        """Refuses NaN, which `credit` would take for a step that has no gain."""
+        if math.isnan(number := self.real(value)):
+            raise ValueError("which is not a number; for a step with no gain, write null")
+        return number
+
     def _with_decimal_point(self, text: str) -> str:
         _refuse_thousands(text, mark="." if self._decimal_comma else ",")
         return (text.replace(",", ".") if self._decimal_comma else text).replace("−", "-")
@@ -112,6 +119,6 @@ def parsers(numbers: Numbers) -> dict[str, Callable[[Any], Any]]:
         "outcome": keyword,
         "response_tokens": numbers.whole,
         "embedding": vector,
-        "info_gain": numbers.real,
+        "info_gain": numbers.gain,
         "value": numbers.real,
     }

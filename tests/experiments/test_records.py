@@ -113,6 +113,8 @@ MISTAKES = [
     (JSONL.replace('"step": 1', '"step": 1, "step": 2'), "line 2: the field 'step' appears twice"),
     (JSONL.replace('"reward": 10.0, ', ""), "line 2: reward is missing"),
     (JSONL.replace('"observation": "kitchen", ', ""), "line 2: observation is missing"),
+    (JSONL.replace('"kitchen"', "NaN"), "line 2: observation is missing"),
+    (JSONL.replace("0.25", "NaN"), "line 1: info_gain is NaN"),
     (JSONL.replace("10.0", "null"), "line 2: reward is empty"),
     (json.dumps(ROWS).replace("10.0", "[]"), r"line 1, record 2: reward is \[\], which is not a"),
     (JSONL.replace('"valid": false', '"Valid": false'), "'valid' and 'Valid' could each be"),
