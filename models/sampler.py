@@ -85,7 +85,9 @@ def prefill(
     empty = jnp.zeros(shape, model.norm.weight.dtype)
     positions = jnp.maximum(0, jnp.arange(width) - (width - lengths[:, None]))
     last = jnp.full((batch, 1), width - 1)
-    out = model.run(ids, positions, _ends(lengths, width, width), cache=Cache(empty, empty), tap=last)
+    out = model.run(
+        ids, positions, _ends(lengths, width, width), cache=Cache(empty, empty), tap=last
+    )
     assert out.cache is not None
     assert out.taps is not None
     states = out.taps[np.array(layers, int), :, 0].swapaxes(0, 1).astype(jnp.float32)
@@ -198,13 +200,17 @@ class Sampler:
         devices = self.mesh.shape["fsdp"]
         return bucket(count, devices * max(1, self.max_batch // (8 * devices)))
 
-    def _batch(self, model: Decoder, requests: Sequence[Request], temperature: float) -> list[Reply]:
+    def _batch(
+        self, model: Decoder, requests: Sequence[Request], temperature: float
+    ) -> list[Reply]:
         row_of = {prompt: i for i, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
         ids = np.zeros((self._rows(len(row_of)), bucket(max(map(len, row_of)), 32)), np.int32)
         lengths = np.ones(len(ids), np.int32)
         for prompt, row in row_of.items():
             ids[row, -len(prompt) :], lengths[row] = prompt, len(prompt)
-        prefilled, states = prefill(model, *sharding.shard_rows((ids, lengths), self.mesh), self.layers)
+        prefilled, states = prefill(
+            model, *sharding.shard_rows((ids, lengths), self.mesh), self.layers
+        )
 
         size = self._rows(len(requests))
         live = np.arange(size) < len(requests)
@@ -224,7 +230,12 @@ class Sampler:
         tokens, log_probs, state, states = jax.device_get((*end[1:4], states))
         counts = np.sum(tokens[live] != NO_TOKEN, axis=1).tolist()
         return [
-            Reply(tuple(tokens[i, :n].tolist()), log_probs[i, :n], bool(state[i] != STOPPED), states[rows[i]])
+            Reply(
+                tuple(tokens[i, :n].tolist()),
+                log_probs[i, :n],
+                bool(state[i] != STOPPED),
+                states[rows[i]],
+            )
             for i, n in enumerate(counts)
         ]
 

@@ -52,7 +52,9 @@ def create(
         "eos_token_id": tokenizer.token_to_id(_STOP),
     }
     arch = Architecture.from_hugging_face(config)
-    weights.save(jax.jit(lambda key: Decoder(arch, nnx.Rngs(key)))(jax.random.key(seed)), config, folder)
+    weights.save(
+        jax.jit(lambda key: Decoder(arch, nnx.Rngs(key)))(jax.random.key(seed)), config, folder
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _STOP}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -51,6 +51,12 @@ def weight_shardings(tree: Tree, mesh: Mesh) -> Tree:
     return shardings
 
 
+def constrain(tree: Tree, mesh: Mesh) -> Tree:
+    """Under `jax.jit`, keeps arrays that are named like weights sharded like them."""
+    constrained: Tree = jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
+    return constrained
+
+
 def shard_rows(tree: Tree, mesh: Mesh) -> Tree:
     """Puts host arrays on the mesh, split along their first axis."""
     sharded: Tree = jax.device_put(tree, NamedSharding(mesh, PartitionSpec("fsdp")))

@@ -1,0 +1,1 @@
+"""Training configs. `base` explains every key; the others are recipes built on it."""

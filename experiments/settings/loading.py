@@ -1,0 +1,123 @@
+"""Reads `--config=FILE[:SIZE]` and its `--config.KEY=VALUE` overrides."""
+
+import ast
+import difflib
+import inspect
+import runpy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from stepcredit import credit
+from stepcredit.experiments.configs import base
+
+_PREFIX = "--config."
+_OPEN_SECTIONS = ("env.options", "credit.custom")  # These take keys that no config lists.
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_EXPERIMENTS = Path(__file__).parent.parent
+
+
+def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+    """The values by dotted key."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping | ConfigDict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def read_config(spec: str) -> ConfigDict:
+    """Runs a config file, found in the working directory or else in `experiments/`."""
+    name, colon, size = spec.rpartition(".py:")
+    file = Path(f"{name}.py" if colon else spec).expanduser()
+    path = next((path for path in (file, _EXPERIMENTS / file) if path.is_file()), None)
+    if path is None:
+        shipped = sorted(f"configs/{p.name}" for p in _EXPERIMENTS.glob("configs/[!_]*.py"))
+        raise ValueError(f"there is no config {str(file)!r}; ours are {', '.join(shipped)}")
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise ValueError(f"{path} must define get_config()")
+    if colon and not inspect.signature(get_config).parameters:
+        raise ValueError(f"{file} comes in one size: leave out ':{size}'")
+    made = get_config(size) if colon else get_config()
+    if not isinstance(made, Mapping | ConfigDict):
+        raise ValueError(f"get_config() in {path} must return a ConfigDict")
+    config = from_values(flatten(made))
+    if config.credit.schedule_iterations is None:
+        config.credit.schedule_iterations = config.iterations
+    return config
+
+
+def from_values(values: Mapping[str, Any]) -> ConfigDict:
+    """The base config with these values, so a misspelt key is refused and a missing one filled."""
+    config = base.get_config()
+    for key, value in values.items():
+        _assign(config, key, value)
+    return config
+
+
+def override(config: ConfigDict, flags: Sequence[str]) -> dict[str, Any]:
+    """Applies `--config.KEY=VALUE` flags in place, and returns the values that changed."""
+    before, keys, rest = flatten(config), [], list(flags)
+    while rest:
+        flag, equals, text = rest.pop(0).partition("=")
+        if not flag.startswith(_PREFIX):
+            raise ValueError(f"unknown argument {flag}; a setting is --config.KEY=VALUE")
+        if not equals and (not rest or rest[0].startswith("--")):
+            raise ValueError(f"{flag} needs a value: {flag}=VALUE")
+        keys.append(key := flag.removeprefix(_PREFIX))
+        _assign(config, key, _parse(text if equals else rest.pop(0), _kind(config, key)))
+    for key in keys:
+        if not in_use(config, key):
+            raise ValueError(f"{key} has no effect: credit.estimator is {config.credit.estimator}")
+    return {k: v for k, v in flatten(config).items() if k not in before or before[k] != v}
+
+
+def estimator_section(config: ConfigDict) -> str:
+    """The name under `credit` of the chosen estimator's options."""
+    return (
+        str(config.credit.estimator) if config.credit.estimator in credit.ESTIMATORS else "custom"
+    )
+
+
+def in_use(config: ConfigDict, key: str) -> bool:
+    """False for the options of an estimator other than the chosen one."""
+    parts = key.split(".")
+    return parts[0] != "credit" or len(parts) < 3 or parts[1] == estimator_section(config)
+
+
+def _kind(config: ConfigDict, key: str) -> type | None:
+    """The type of a key's value, or None where any is taken."""
+    section, _, name = key.rpartition(".")
+    if section in _OPEN_SECTIONS:
+        return None
+    parent = config.get(section) if section else config
+    if not isinstance(parent, ConfigDict) or isinstance(parent.get(name, parent), ConfigDict):
+        close = difflib.get_close_matches(key, flatten(config), n=1)
+        hint = f"did you mean {close[0]}?" if close else "configs/base.py lists them all"
+        raise ValueError(f"there is no config key {key}; {hint}")
+    return parent.get_type(name) if parent.is_type_safe else None
+
+
+def _parse(text: str, kind: type | None) -> Any:
+    if kind is str:
+        return None if text == "None" else text
+    try:
+        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _assign(config: ConfigDict, key: str, value: Any) -> None:
+    kind = _kind(config, key)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if kind is not None and value is not None and type(value) is not kind:
+        raise ValueError(f"{key} must be {_KINDS[kind]}, not {value!r}")
+    section, _, name = key.rpartition(".")
+    (config[section] if section else config)[name] = value

@@ -1,0 +1,1 @@
+"""The training loop, in `loop`, and its parts."""

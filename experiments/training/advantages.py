@@ -1,0 +1,79 @@
+"""Gives an estimator what it declares that it needs, and writes its answer into the records."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from stepcredit import credit
+from stepcredit.experiments.settings.loading import estimator_section
+from stepcredit.experiments.training.episodes import Step
+from stepcredit.experiments.training.fingerprints import Floats, unit
+
+Record = dict[str, Any]
+Key = TypeVar("Key")
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """The chosen estimator with its options."""
+
+    name: str
+    estimator: credit.Estimator
+    options: dict[str, Any]
+    schedule_iterations: int
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> "Method":
+        estimator = credit.find_estimator(config.credit.estimator)
+        options = config.credit[estimator_section(config)].to_dict()
+        estimator.check(options)
+        return cls(config.credit.estimator, estimator, options, config.credit.schedule_iterations)
+
+    def needs(self, field: str) -> bool:
+        return field in self.estimator.needs(self.options)
+
+    def assign(
+        self, records: Sequence[Record], fingerprints: Floats | None, iteration: int
+    ) -> tuple[credit.Credit, dict[str, float]]:
+        """Adds `advantage` to each record. Also returns the credit, and metrics of it."""
+        progress = min(1.0, (iteration - 1) / max(1, self.schedule_iterations - 1))
+        options = self.estimator.scheduled(self.options, progress)
+        steps = records
+        if fingerprints is not None:
+            steps = [{**r, "embedding": fingerprints[r["fingerprint"]]} for r in records]
+        result = credit.estimate(self.name, steps, **options)
+
+        columns = {"advantage": result.advantage}
+        if np.any(result.clip_scale != 1):
+            columns["clip_scale"] = result.clip_scale
+        for name, column in columns.items():
+            for record, value in zip(records, np.asarray(column).tolist(), strict=True):
+                record[name] = value
+
+        metrics = {f"credit/{name}": float(value) for name, value in result.diagnostics.items()}
+        metrics["credit/nonzero_share"] = float(np.mean(result.advantage != 0))
+        metrics["credit/mean_abs_advantage"] = float(np.mean(np.abs(result.advantage)))
+        first, last = (self.estimator.scheduled(self.options, end) for end in (0.0, 1.0))
+        metrics |= {
+            f"schedule/{name}": options[name] for name in first if first[name] != last[name]
+        }
+        return result, metrics
+
+
+def prompt_states(steps: Sequence[Step | None], layer: int, width: int) -> Floats:
+    """Unit hidden states of the last prompt tokens; `layer` indexes the sampler's `layers`."""
+    blank = np.zeros(width, np.float32)
+    return unit(np.stack([step.reply.states[layer] if step else blank for step in steps]))
+
+
+def attach_fingerprints(
+    records: Sequence[Record], keys: Sequence[Key], embed: Callable[[list[Key]], Floats]
+) -> Floats:
+    """Embeds each distinct key once, and points each record's `fingerprint` at its key's row."""
+    rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+    for record, key in zip(records, keys, strict=True):
+        record["fingerprint"] = rows[key]
+    return embed(list(rows))

@@ -1,0 +1,66 @@
+"""BiPACE's fingerprints: the policy's own hidden state at an observation's last token."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax.sharding import Mesh
+
+from stepcredit import models
+from stepcredit.models import packing, sharding, weights
+from stepcredit.models.sampler import bucket
+from stepcredit.models.tokenizer import Tokenizer
+
+Floats = npt.NDArray[np.float32]
+
+_MAX_TOKENS = 4096  # A longer text is read from this many tokens before its end.
+_TOKENS_PER_READ = 4
+
+
+def unit(vectors: Floats) -> Floats:
+    norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.asarray(vectors / np.maximum(norms, 1e-30), np.float32)
+
+
+@functools.partial(jax.jit, static_argnames="layers")
+def _states(model: models.Decoder, rows: packing.Rows, layers: tuple[int, ...]) -> jax.Array:
+    return jnp.asarray(rows.run(model, tap=True).taps)[np.array(layers)].astype(jnp.float32)
+
+
+def from_model(
+    model: models.Decoder,
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    layers: Sequence[int],
+    mesh: Mesh,
+    rows: int = 1,
+) -> Floats:
+    """Unit vectors [layers, texts, width] of raw texts, with no chat template."""
+    indices = tuple(model.architecture.layer_index(layer) for layer in layers)
+    # An empty text has no last token, so the stop token stands in.
+    sequences = [tokenizer.encode(text)[-_MAX_TOKENS:] or tokenizer.stop_ids[:1] for text in texts]
+    row_tokens = bucket(max(map(len, sequences), default=1), 128)
+    found = np.zeros((len(layers), len(texts), model.architecture.width), np.float32)
+    for batch in packing.pack(
+        sequences,
+        [1] * len(texts),
+        rows=rows * mesh.shape["fsdp"],
+        row_tokens=row_tokens,
+        row_reads=row_tokens // _TOKENS_PER_READ,
+    ):
+        states = np.asarray(_states(model, sharding.shard_rows(batch, mesh), indices))
+        used = batch.reads != packing.NO_READ
+        found[:, batch.reads[used]] = states[:, used]
+    return unit(found)
+
+
+def from_checkpoint(
+    path_or_hub_id: str | os.PathLike[str], texts: Sequence[str], layers: Sequence[int]
+) -> Floats:
+    """As `from_model`, for a model that is not loaded yet."""
+    folder, mesh = weights.locate(path_or_hub_id), sharding.make_mesh()
+    return from_model(models.load(folder, mesh=mesh), Tokenizer(folder), texts, layers, mesh)
