@@ -109,8 +109,8 @@ def _turns(chat: Any) -> list[Record]:
         try:
             speaker = messages.speaker(message)
             if speaker == "agent":
-                if news:  # Otherwise it speaks twice in a row, and from the same state.
-                    observation, news = "\n".join(news), []
+                # An agent that was told nothing since its last turn is in the same state.
+                observation, news = _joined(news) or observation, []
                 turn = {"observation": observation, "action": messages.action(message)}
                 turns.append(
                     {"step": len(turns), **turn, "message_index": index, "message": message}
@@ -122,6 +122,10 @@ def _turns(chat: Any) -> list[Record]:
             raise ValueError(f"at message_index {index}, {error}") from None
     if not turns:
         raise ValueError("this episode has no message from the agent, so it has no step")
-    if news:
-        turns[-1]["next_observation"] = "\n".join(news)
+    if last_news := _joined(news):
+        turns[-1]["next_observation"] = last_news
     return turns
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n".join(filter(None, texts))

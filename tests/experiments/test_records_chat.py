@@ -104,9 +104,9 @@ def test_the_action_leaves_out_ids_spelling_and_reasoning(read, message, action)
     assert read([episode([CHAT[1], message])]).columns["action"] == [action]
 
 
-def test_an_agent_that_speaks_twice_is_still_in_the_same_state(read):
-    steps = read([episode([CHAT[1], CHAT[5], CHAT[5]])])
-    assert steps.columns["observation"] == ["Where is my bag?"] * 2
+def test_an_agent_that_was_told_nothing_is_still_in_the_same_state(read):
+    steps = read([episode([CHAT[1], CHAT[5], CHAT[2], say("tool", ""), CHAT[5]])])
+    assert steps.columns["observation"] == ["Where is my bag?"] * 3
 
 
 def test_an_episodes_other_fields_go_on_each_step(read):

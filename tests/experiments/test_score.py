@@ -5,9 +5,11 @@ import io
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,6 +165,22 @@ def test_the_lexical_fingerprint_comes_with_its_own_radius(score):
     assert score(rows, *flags, "radius=0").advantage == [5, 5, -5, -5]
 
 
+def test_a_model_embeds_each_distinct_observation_once(score, monkeypatch):
+    calls = []
+
+    def orthogonal(path, texts, layers):
+        calls.append((path, texts, layers))
+        return np.eye(len(texts), dtype=np.float32)[None]
+
+    monkeypatch.setattr("stepcredit.experiments.training.fingerprints.from_checkpoint", orthogonal)
+    flags = ["--estimator=bipace", "--fingerprint=org/model", "--layer", "-8", *BY_HAND[1:]]
+    result = score(STEPS, *flags, "variant=state")
+    assert result.advantage == EXPECTED
+    assert calls == [("org/model", [STEPS[i]["observation"] for i in (0, 1, 3)], [-8])]
+    assert "stepcredit calibrate" in result.err
+    assert "warning" not in score(STEPS, *flags, "variant=state", "radius=0.05").err
+
+
 def test_the_trainers_fingerprints_are_found_beside_its_records(score, tmp_path):
     rows = [row | {"fingerprint": i} for row, i in zip(STEPS, [2, 0, 2, 1], strict=True)]
     flags = ["--estimator=bipace", *BY_HAND[1:], "variant=state"]
@@ -224,6 +242,14 @@ def test_a_new_process_writes_utf8_in_any_locale_and_loads_no_model_library():
         check=True,
     )
     assert '"note": "茶"' in done.stdout.decode()
+
+
+def test_the_example_in_the_docs_prints_what_they_show(score):
+    page = (Path(__file__).parents[2] / "docs" / "score.md").read_text(encoding="utf-8")
+    table, command, printed, summary = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:4]
+    _, _, file, *flags = command.split()
+    result = score(table, *flags, file=file)
+    assert (json_lines(result.rows), result.err) == (printed, summary)
 
 
 def test_real_chats_score_against_their_tasks_other_trials(score, data_dir):
