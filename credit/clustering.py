@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stepcredit.credit.compilation import compiled
 from stepcredit.credit.returns import Scalar
 from stepcredit.credit.rollouts import Rollouts
 from stepcredit.credit.sets import is_first, set_size, set_sum, subdivide
@@ -13,7 +14,7 @@ from stepcredit.credit.sets import is_first, set_size, set_sum, subdivide
 _SLACK = 1e-6  # Lets equal fingerprints meet at radius 0, whatever the rounding.
 
 
-@jax.jit
+@compiled()
 def cluster(rollouts: Rollouts, radius: Scalar = 0.1) -> Array:
     """Partitions each group by its steps' `embedding` (arXiv 2606.25556).
 
@@ -49,8 +50,7 @@ def cluster(rollouts: Rollouts, radius: Scalar = 0.1) -> Array:
     real = rollouts.mask.sum()
     start = jnp.int32(0), jnp.zeros_like(codes)
     clusters = jax.lax.while_loop(lambda carry: carry[0] < real, cluster_group, start)[1]
-    partition: Array = subdivide(rollouts.group, clusters)
-    return partition
+    return subdivide(rollouts.group, clusters)
 
 
 def _cosines(vectors: Array) -> Array:

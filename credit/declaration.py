@@ -92,7 +92,7 @@ class Estimator:
         options = self._complete(options)
         fields = None if self._fields is None else self.needs(options)
         similarity = options.pop("similarity") if self._groups_states else None
-        return Rollouts.from_steps(steps, fields, similarity=similarity), options
+        return Rollouts._on_host(steps, fields, similarity), options
 
     def _complete(self, options: Options) -> dict[str, Any]:
         complete = self.defaults
@@ -107,6 +107,7 @@ class Estimator:
     def _apply(
         self, rollouts: Rollouts, traced: Options, static: tuple[tuple[str, Any], ...]
     ) -> Credit:
+        rollouts = jax.tree.map(jnp.asarray, rollouts)
         result = self._function(rollouts, **traced, **dict(static))
         if not isinstance(result, Credit):
             raise ValueError(f"{self.name} must return a Credit, not {type(result).__name__}")

@@ -23,5 +23,5 @@ def standard_outcomes(rollouts: Rollouts) -> Array:
 
 def _standardize(x: Array, within: Array, where: Array, scale: Array) -> Array:
     """z(x) = (x − mean) / (√(population variance + 1e-8) + 1e-6), and 0 on a tie."""
-    centred: Array = relative(x, within, where, normalize="mean", scale=scale)
+    centred = relative(x, within, where, normalize="mean", scale=scale)
     return centred / (jnp.sqrt(set_variance(x, within, where) + 1e-8) + EPSILON)

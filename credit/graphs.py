@@ -5,13 +5,13 @@
 time and memory linear in the steps, however large one group is.
 """
 
-import functools
 from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stepcredit.credit.compilation import compiled
 from stepcredit.credit.returns import Scalar, discounted_returns, gae, return_scale, td_errors
 from stepcredit.credit.rollouts import Rollouts
 from stepcredit.credit.sets import (
@@ -37,7 +37,7 @@ def successors(rollouts: Rollouts, states: Array) -> Array:
     return jnp.where(rollouts.last, -1 - rollouts._outcome, jnp.roll(states, -1))
 
 
-@functools.partial(jax.jit, static_argnames=("backup", "sweeps"))
+@compiled("backup", "sweeps")
 def solve_values(
     rollouts: Rollouts,
     states: Array,
@@ -70,8 +70,8 @@ def solve_values(
     def residual(values: Array) -> Array:
         errors = td_errors(rollouts, values, gamma)
         if backup == "mean":
-            return jnp.asarray(set_sum(errors, states) / visits)
-        best: Array = set_max(errors, states)
+            return set_sum(errors, states) / visits
+        best = set_max(errors, states)
         if backup == "max":
             return best
         shortfall = set_sum(jnp.expm1((errors - best) / temperature), states) / visits
@@ -112,7 +112,7 @@ def value_term(
     return jnp.where(noise, 0.0, relative(advantages, rollouts.group, normalize=normalize, ddof=0))
 
 
-@jax.jit
+@compiled()
 def goal_distances(rollouts: Rollouts, states: Array, limit: Scalar = MAX_SWEEPS) -> Array:
     """The fewest steps to a success from the state that each step leads to.
 
@@ -142,5 +142,5 @@ def goal_distances(rollouts: Rollouts, states: Array, limit: Scalar = MAX_SWEEPS
 def _final_steps(rollouts: Rollouts) -> Array:
     """A step of the same group that saw each `next_observation`, or an index past the end."""
     seen = jnp.concatenate([rollouts._field("observation"), rollouts._field("next_observation")])
-    steps: Array = subdivide(jnp.tile(rollouts.group, 2), seen)
+    steps = subdivide(jnp.tile(rollouts.group, 2), seen)
     return steps[len(rollouts.group) :]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stepcredit.credit.compilation import compiled
 from stepcredit.credit.rollouts import Rollouts
 from stepcredit.credit.sets import Normalize, relative, set_mean, set_size
 
@@ -14,7 +15,7 @@ Baseline: TypeAlias = Literal["steps", "episodes"]
 Scalar: TypeAlias = float | Array
 
 
-@jax.jit
+@compiled()
 def discounted_sum(rollouts: Rollouts, x: Array, discount: Scalar = 1.0) -> Array:
     """y_t = Σ_k discount^k · x_{t+k}, to the end of each step's episode."""
     chex.assert_equal_shape([x, rollouts.episode])
@@ -34,8 +35,7 @@ def discounted_sum(rollouts: Rollouts, x: Array, discount: Scalar = 1.0) -> Arra
 
 def episode_sum(rollouts: Rollouts, x: Array) -> Array:
     """The sum of `x` over each step's episode, added pairwise so that its order hardly matters."""
-    total: Array = discounted_sum(rollouts, x)[rollouts.episode]
-    return total
+    return discounted_sum(rollouts, x)[rollouts.episode]
 
 
 def discounted_returns(rollouts: Rollouts, gamma: Scalar, invalid_penalty: Scalar = 0.0) -> Array:
@@ -43,13 +43,12 @@ def discounted_returns(rollouts: Rollouts, gamma: Scalar, invalid_penalty: Scala
 
     The penalty touches its own step only, and nothing is bootstrapped past the last step.
     """
-    returns: Array = discounted_sum(rollouts, rollouts.reward, gamma)
-    return returns - invalid_penalty * ~rollouts.valid
+    return discounted_sum(rollouts, rollouts.reward, gamma) - invalid_penalty * ~rollouts.valid
 
 
 def return_scale(rollouts: Rollouts, gamma: Scalar, invalid_penalty: Scalar = 0.0) -> Array:
     """`discounted_returns` over absolute values: the `scale` against which returns tie."""
-    scale: Array = discounted_sum(rollouts, jnp.abs(rollouts.reward), gamma)
+    scale = discounted_sum(rollouts, jnp.abs(rollouts.reward), gamma)
     return scale + invalid_penalty * ~rollouts.valid
 
 
@@ -61,8 +60,7 @@ def td_errors(rollouts: Rollouts, values: Array, gamma: Scalar) -> Array:
 
 def gae(rollouts: Rollouts, values: Array, gamma: Scalar, lam: Scalar) -> Array:
     """Generalised advantage estimation over turns: F_t = δ_t + γλ·F_{t+1} (arXiv 1506.02438)."""
-    advantages: Array = discounted_sum(rollouts, td_errors(rollouts, values, gamma), gamma * lam)
-    return advantages
+    return discounted_sum(rollouts, td_errors(rollouts, values, gamma), gamma * lam)
 
 
 def episode_term(
@@ -83,8 +81,7 @@ def episode_term(
         penalty, samples = set_mean(penalty, rollouts.episode), rollouts.first
     score = episode_sum(rollouts, rollouts.reward) - penalty
     scale = episode_sum(rollouts, jnp.abs(rollouts.reward)) + penalty
-    term: Array = relative(score, rollouts.group, samples, normalize=normalize, scale=scale)
-    return term
+    return relative(score, rollouts.group, samples, normalize=normalize, scale=scale)
 
 
 def step_term(
@@ -97,5 +94,4 @@ def step_term(
     """S: each step's discounted return, relative to the other steps of its set."""
     returns = discounted_returns(rollouts, gamma, invalid_penalty)
     scale = return_scale(rollouts, gamma, invalid_penalty)
-    term: Array = relative(returns, within, normalize=normalize, scale=scale)
-    return term
+    return relative(returns, within, normalize=normalize, scale=scale)

@@ -14,10 +14,11 @@ from stepcredit.credit.options import Fraction, check_option
 from stepcredit.credit.records.columns import Columns, Steps
 from stepcredit.credit.records.embeddings import read_embedding
 from stepcredit.credit.records.episodes import Outcome, lay_out
-from stepcredit.credit.records.fields import READERS, read_observation, read_valid
+from stepcredit.credit.records.fields import READERS, Arrays, read_observation, read_valid
 from stepcredit.credit.sets import is_first, subdivide
 
 OPTIONAL_FIELDS = ("observation", "embedding", *READERS)
+_PADDING = {"response_tokens": 1}  # Safe to divide by. Other fields are padded with 0.
 
 Values: TypeAlias = Any
 """JAX arrays from an estimator; NumPy arrays and Python floats from `estimate`."""
@@ -67,9 +68,11 @@ class Rollouts:
     reward: Array
     valid: Array
     mask: Array
-    _outcome: Array
-    _row: Array
-    _fields: dict[str, Array]
+    # What follows is for this package's own building blocks, and may change.
+    _outcome: Array  # Each step's episode's `Outcome`.
+    _row: Array  # Each step's index in the input, and -1 past the input's end.
+    _fields: dict[str, Array]  # The optional fields that were read.
+    # A bound on the distinct fingerprints of one group.
     _most_distinct: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -88,6 +91,14 @@ class Rollouts:
         Raises:
             StepError: a record is malformed, or the batch is past a limit.
         """
+        rollouts: Self = jax.device_put(cls._on_host(steps, fields, similarity))
+        return rollouts
+
+    @classmethod
+    def _on_host(
+        cls, steps: Steps, fields: Collection[str] | None, similarity: float | None
+    ) -> Self:
+        """`from_steps` with NumPy leaves, which a compiled function takes in faster."""
         similarity = check_option("similarity", similarity, Fraction | None)
         columns = Columns(steps)
         if fields is None:
@@ -96,7 +107,8 @@ class Rollouts:
         layout, reward = lay_out(columns)
         size = padded_size(columns.size)
 
-        arrays, tables, most_distinct = {}, {}, 0
+        arrays: Arrays = {}
+        tables, most_distinct = {}, 0
         if "observation" in fields:
             arrays |= read_observation(columns, layout, similarity)
         for field, read in READERS.items():
@@ -106,20 +118,18 @@ class Rollouts:
             tables["fingerprints"] = _stack(vectors)
 
         alone = np.arange(size)
-        optional = {name: _pad(x, size, name == "response_tokens") for name, x in arrays.items()}
-        padded = cls(
-            _pad(layout.group, size, alone),
-            _pad(layout.episode, size, alone),
-            _pad(reward[layout.rows], size, 0),
-            _pad(read_valid(columns, layout), size, True),
-            _pad(layout.counted[layout.rows], size, False),
-            _pad(layout.outcome, size, Outcome.ERROR),
-            _pad(np.concatenate([layout.rows, np.flatnonzero(~layout.counted)]), size, -1),
-            optional | tables,
-            _power_of_two(max(most_distinct, 64)),
+        optional = {name: _pad(x, size, _PADDING.get(name, 0)) for name, x in arrays.items()}
+        return cls(
+            group=_pad(layout.group, size, alone),
+            episode=_pad(layout.episode, size, alone),
+            reward=_pad(reward[layout.rows], size, 0),
+            valid=_pad(read_valid(columns, layout), size, True),
+            mask=_pad(np.ones(len(layout.rows), bool), size, False),
+            _outcome=_pad(layout.outcome, size, Outcome.ERROR),
+            _row=_pad(np.concatenate([layout.rows, np.flatnonzero(~layout.counted)]), size, -1),
+            _fields=optional | tables,
+            _most_distinct=_power_of_two(max(most_distinct, 64)),
         )
-        placed: Self = jax.device_put(padded)
-        return placed
 
     def in_input_order(self, per_step: ArrayLike) -> NDArray[Any]:
         """A per-step array as NumPy, without padding and in the order the steps were given."""

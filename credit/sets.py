@@ -8,7 +8,6 @@ with their inputs and compose without any gathering.
 With `where`, only the chosen steps enter a statistic, and every step of the set receives it.
 """
 
-import functools
 from typing import Literal, TypeAlias
 
 import chex
@@ -16,13 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stepcredit.credit.compilation import compiled
+
 Normalize: TypeAlias = Literal["std", "mean"]
 
 EPSILON = 1e-6  # Added to a standard deviation before dividing by it.
 TIE_TOLERANCE = 1e-6  # Values this close, relative to their scale, differ only by rounding.
 
 
-@jax.jit
+@compiled()
 def set_sum(x: Array, within: Array, where: Array | None = None) -> Array:
     """The sum of `x` over each step's set. Booleans are counted."""
     chex.assert_equal_shape([x, within])
@@ -31,13 +32,13 @@ def set_sum(x: Array, within: Array, where: Array | None = None) -> Array:
     return jax.ops.segment_sum(x, within, len(x))[within]
 
 
-@jax.jit
+@compiled()
 def set_size(within: Array, where: Array | None = None) -> Array:
     """The number of steps in each step's set."""
     return set_sum(jnp.ones_like(within), within, where)
 
 
-@jax.jit
+@compiled()
 def set_max(x: Array, within: Array, where: Array | None = None) -> Array:
     """The largest `x` in each step's set, and -inf if `where` leaves it empty."""
     chex.assert_equal_shape([x, within])
@@ -45,7 +46,7 @@ def set_max(x: Array, within: Array, where: Array | None = None) -> Array:
     return jax.ops.segment_max(x, within, len(x))[within]
 
 
-@jax.jit
+@compiled()
 def set_mean(x: Array, within: Array, where: Array | None = None) -> Array:
     """The mean of `x` over each step's set, and 0 if `where` leaves it empty."""
     size = jnp.maximum(set_size(within, where), 1)
@@ -54,7 +55,7 @@ def set_mean(x: Array, within: Array, where: Array | None = None) -> Array:
     return rough + set_sum(x - rough, within, where) / size
 
 
-@functools.partial(jax.jit, static_argnames="ddof")
+@compiled("ddof")
 def set_variance(x: Array, within: Array, where: Array | None = None, *, ddof: int = 0) -> Array:
     """The population variance of `x` over each step's set, or with `ddof=1` the sample's."""
     variance = set_mean(jnp.square(x - set_mean(x, within, where)), within, where)
@@ -62,7 +63,7 @@ def set_variance(x: Array, within: Array, where: Array | None = None, *, ddof: i
     return variance * (size / jnp.maximum(size - ddof, 1))
 
 
-@jax.jit
+@compiled()
 def is_tied(
     x: Array, within: Array, where: Array | None = None, *, scale: Array | None = None
 ) -> Array:
@@ -76,7 +77,7 @@ def is_tied(
     return spread <= TIE_TOLERANCE * set_max(jnp.abs(x if scale is None else scale), within, where)
 
 
-@functools.partial(jax.jit, static_argnames=("normalize", "ddof"))
+@compiled("normalize", "ddof")
 def relative(
     x: Array,
     within: Array,
@@ -105,7 +106,7 @@ def relative(
     return jnp.where(is_tied(x, within, where, scale=scale), 0.0, centred)
 
 
-@jax.jit
+@compiled()
 def subdivide(within: Array, by: Array) -> Array:
     """Splits each set into its steps with equal `by`, which holds any integers or booleans.
 
@@ -135,7 +136,7 @@ def subdivide(within: Array, by: Array) -> Array:
 
 def is_first(within: Array) -> Array:
     """Marks one step of each set, in a partition that names sets by their first steps."""
-    return within == jnp.arange(len(within))
+    return jnp.equal(within, jnp.arange(len(within)))
 
 
 def _mix(bits: Array) -> Array:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from stepcredit.credit.clustering import cluster
+from stepcredit.credit.compilation import compiled
 from stepcredit.credit.options import Range
 from stepcredit.credit.returns import Scalar
 from stepcredit.credit.rollouts import Rollouts
@@ -75,7 +75,7 @@ def average(x: Array, where: Array) -> Array:
     return jnp.sum(x, where=where, dtype=jnp.float32) / jnp.maximum(where.sum(), 1)
 
 
-@jax.jit
+@compiled()
 def _describe(rollouts: Rollouts, states: Array) -> dict[str, Array]:
     size, sets = set_size(states), is_first(states) & rollouts.mask
     largest = set_max(size, rollouts.group) / set_size(rollouts.group)
@@ -88,11 +88,10 @@ def _describe(rollouts: Rollouts, states: Array) -> dict[str, Array]:
     }
 
 
-@jax.jit
+@compiled()
 def _collapse(rollouts: Rollouts, clusters: Array) -> Array:
     def distinct(within: Array) -> Array:
-        count: Array = set_sum(is_first(subdivide(within, rollouts._field("embedding"))), within)
-        return count
+        return set_sum(is_first(subdivide(within, rollouts._field("embedding"))), within)
 
     total = distinct(rollouts.group)
     share = set_max(distinct(clusters), rollouts.group) / total

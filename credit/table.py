@@ -83,8 +83,11 @@ def estimate(name: str | Callable[..., Credit], steps: Steps, /, **options: Any)
     method = find_estimator(name)
     rollouts, remaining = method._read(steps, options)
     result = method(rollouts, **remaining)
+    advantage = rollouts.in_input_order(result.advantage)
+    if not (finite := np.isfinite(advantage)).all():
+        raise ValueError(f"{method.name}'s advantage for row {finite.argmin()} is not finite")
     return Credit(
-        advantage=rollouts.in_input_order(result.advantage),
+        advantage=advantage,
         clip_scale=rollouts.in_input_order(result.clip_scale),
         parts={key: rollouts.in_input_order(part) for key, part in result.parts.items()},
         diagnostics={key: float(np.asarray(x)) for key, x in result.diagnostics.items()},

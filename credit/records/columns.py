@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import count
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -189,7 +188,7 @@ def _as_float(value: Any) -> float:
         return np.nan
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
         value = value.item()
-    return float(value) if isinstance(value, Real) and abs(value) < 1e308 else np.inf
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e308 else np.inf
 
 
 def _as_column(field: str, values: Any) -> Column:

@@ -49,6 +49,8 @@ def read_embedding(
 def _as_vector(columns: Columns, row: int, value: Any) -> NDArray[np.float32]:
     try:
         vector = as_array(value)
+        if vector.dtype == object:
+            vector = np.asarray(vector.tolist())
         if vector.ndim == 1 and (vector.dtype == np.float32 or np.can_cast(vector.dtype, float)):
             return vector.astype(np.float32, copy=False)
     except ValueError:

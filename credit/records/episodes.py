@@ -45,7 +45,7 @@ class Layout:
     @property
     def last(self) -> Flags:
         """Whether each step ends its episode."""
-        return np.diff(self.episode, append=-1) != 0
+        return np.diff(self.episode, append=-1).astype(bool)
 
 
 def lay_out(columns: Columns) -> tuple[Layout, NDArray[np.float64]]:

@@ -1,0 +1,186 @@
+"""Measures how fast `credit.advantages` is, and how it grows with the batch.
+
+    python -m stepcredit.experiments.benchmarks.credit speed [ESTIMATOR ...]
+    python -m stepcredit.experiments.benchmarks.credit scaling [ESTIMATOR ...]
+
+`speed` times the published batch against a floor: the time that a Python dict needs just to turn
+the batch's four string columns into integers. `scaling` runs ten times the steps, in a fresh
+process each. Both print a Markdown table, and exit with status 1 if a target is missed.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcredit import credit
+
+Batch: TypeAlias = dict[str, Any]
+
+SHAPES = ("even", "one long episode", "one large group")
+MAX_FLOORS, MAX_FLOORS_CLUSTERED = 3, 30
+MAX_GROWTH, MAX_GIGABYTES = 15, 4
+
+_TEXT_FORMATS = {
+    "group": "{:036}",
+    "episode": "{:036}",
+    "observation": "{:0200}",
+    "action": "{:020}",
+}
+_GROUP_SIZE, _HORIZON, _STATES = 8, 50, 100
+
+
+def make_batch(steps: int, shape: str = "even", width: int = 1536, seed: int = 0) -> Batch:
+    """Random walks, as columns of NumPy arrays with integers for the text; see `as_lists`.
+
+    An "even" batch has groups of 8 episodes among 100 states. A third of the episodes win after
+    25 to 50 steps, and the rest are cut off at 50. The other shapes put half of the steps in one
+    episode or one group, with as many states for each step. Fingerprints repeat with the
+    observation, and a group has at most 100 distinct ones, in close pairs.
+    """
+    rng = np.random.default_rng(seed)
+    won = rng.random(steps // (_HORIZON // 2) + 1) < 1 / 3
+    lengths = np.where(won, rng.integers(_HORIZON // 2, _HORIZON + 1, len(won)), _HORIZON)
+    if shape == "one long episode":
+        lengths[0] = steps // 2
+    episode = np.repeat(np.arange(len(won)), lengths)[:steps]
+    group = episode // _GROUP_SIZE
+    if shape == "one large group":
+        group[group <= group[steps // 2]] = 0
+
+    start = (np.cumsum(lengths) - lengths)[episode]
+    states = np.maximum(_STATES, np.bincount(group)[group] // 4)
+    move = rng.integers(-4, 8, steps)
+    travelled = np.cumsum(move) - move
+    observation = (travelled - travelled[start]) % states
+    last = np.diff(episode, append=-1) != 0
+    centres = np.repeat(rng.normal(size=(17 * _STATES // 2, width)), 2, axis=0)
+    table = (centres + 0.2 * rng.normal(size=centres.shape)).astype(np.float32)
+    return {
+        "group": group,
+        "episode": episode,
+        "step": np.arange(steps) - start,
+        "observation": group * _STATES + observation,
+        "action": move + 4,
+        "reward": 10.0 * (last & won[episode]),
+        "valid": rng.random(steps) > 0.05,
+        "response_tokens": rng.integers(20, 400, steps),
+        "info_gain": np.where(last, np.nan, rng.normal(size=steps)),
+        "value": rng.random(steps),
+        "embedding": table[group % 17 * _STATES + observation % _STATES],
+    }
+
+
+def as_lists(batch: Batch) -> Batch:
+    """The batch as a trainer holds it: Python lists, with strings that were never hashed."""
+
+    def column(name: str, values: NDArray[Any]) -> Any:
+        if name in _TEXT_FORMATS:
+            return list(map(_TEXT_FORMATS[name].format, values.tolist()))
+        return values if name == "embedding" else values.tolist()
+
+    return {name: column(name, values) for name, values in batch.items()}
+
+
+def intern_strings(batch: Batch) -> None:
+    """The floor: what any implementation must do before its arithmetic starts."""
+    for name in _TEXT_FORMATS:
+        codes: dict[str, int] = {}
+        np.array([codes.setdefault(text, len(codes)) for text in batch[name]])
+
+
+def speed(name: str, repeats: int = 25) -> tuple[float, float]:
+    """Median seconds for an estimator and for the floor, in turns, on 16 groups of 8 episodes."""
+    batch = make_batch(16 * _GROUP_SIZE * _HORIZON)
+    batch = {field: values[batch["group"] < 16] for field, values in batch.items()}
+    run = functools.partial(credit.advantages, name)
+    run(as_lists(batch))
+    pairs = [(_seconds(run, batch), _seconds(intern_strings, batch)) for _ in range(repeats)]
+    return statistics.median(t for t, _ in pairs), statistics.median(t for _, t in pairs)
+
+
+def cost(name: str, shape: str, steps: int) -> tuple[float, float, float]:
+    """Seconds for one batch after compiling, and this process's peak bytes before and after it."""
+    run = functools.partial(credit.advantages, name)
+    run(as_lists(make_batch(200, width=8)))
+    before = _peak_bytes()
+    batch = make_batch(steps, shape, width=32)
+    run(as_lists(batch))
+    return min(_seconds(run, batch) for _ in range(2)), before, _peak_bytes()
+
+
+def speed_table(names: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Lines of a table, each with whether it meets its target."""
+    yield "| estimator | ms | floor, ms | ratio | target |\n|---|--:|--:|--:|--:|", True
+    for name in names:
+        seconds, floor = speed(name)
+        clustered = "embedding" in credit.find_estimator(name).needs()
+        ratio, target = seconds / floor, MAX_FLOORS_CLUSTERED if clustered else MAX_FLOORS
+        line = f"| `{name}` | {seconds * 1e3:.1f} | {floor * 1e3:.1f} | {ratio:.1f} | {target} |"
+        yield line, ratio <= target
+
+
+def scaling_table(names: Sequence[str], steps: int) -> Iterator[tuple[str, bool]]:
+    """As `speed_table`, for `steps` against a tenth as many."""
+    yield "| estimator | shape | s | peak GB | time grows | memory grows |", True
+    yield "|---|---|--:|--:|--:|--:|", True
+    spawn = multiprocessing.get_context("spawn")
+    for name in names:
+        for shape in SHAPES:
+            # One process runs the smaller batch first, so that each sets a new peak.
+            with ProcessPoolExecutor(1, spawn) as fresh:
+                small, idle, small_peak = fresh.submit(cost, name, shape, steps // 10).result()
+                large, _, peak = fresh.submit(cost, name, shape, steps).result()
+            slower, larger = large / small, (peak - idle) / max(small_peak - idle, 1)
+            figures = f"{large:.2f} | {peak / 1e9:.2f} | {slower:.1f}x | {larger:.1f}x"
+            met = max(slower, larger) <= MAX_GROWTH and peak / 1e9 <= MAX_GIGABYTES
+            yield f"| `{name}` | {shape} | {figures} |", met
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("benchmark", choices=["speed", "scaling"])
+    parser.add_argument("estimators", nargs="*", default=list(credit.ESTIMATORS))
+    parser.add_argument("--steps", type=int, default=1_000_000, help="the larger batch's size")
+    args = parser.parse_args(argv)
+    try:
+        for name in args.estimators:
+            credit.find_estimator(name)
+    except ValueError as error:
+        parser.error(str(error))
+    if args.benchmark == "speed":
+        table = speed_table(args.estimators)
+    else:
+        table = scaling_table(args.estimators, args.steps)
+    missed = False
+    for line, met in table:
+        print(line if met else f"{line} missed", flush=True)
+        missed |= not met
+    return int(missed)
+
+
+def _seconds(function: Callable[[Batch], object], batch: Batch) -> float:
+    fresh = as_lists(batch)
+    start = time.perf_counter()
+    function(fresh)
+    return time.perf_counter() - start
+
+
+def _peak_bytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,146 @@
+"""What a trainer or a command line asks of an estimator, ours or a user's."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from stepcredit import credit
+from tests.credit.batches import column, walks
+
+NEEDS = {
+    "adastep": {"observation", "action"},
+    "gated_bepo": {"observation"},
+    "a2tgpo": {"info_gain"},
+    "planpo": {"response_tokens"},
+    "bipace": {"embedding", "action"},
+    "grpo": set(),
+    "rloo": set(),
+    "gigpo": {"observation"},
+    "hgpo": {"observation"},
+    "graphgpo": {"observation"},
+    "gagpo": {"observation"},
+    "igpo": {"info_gain"},
+    "ppo": {"value"},
+}
+
+
+def plain(rollouts, *, scale=2.0, flip=False):
+    return credit.Credit(np.asarray(rollouts.value) * (-scale if flip else scale) + 1)
+
+
+@credit.estimator(needs=["value"], ratio="turn")
+def declared(rollouts, *, scale=2.0):
+    return credit.Credit(scale * rollouts.value + 1, diagnostics={"steps": rollouts.mask.sum()})
+
+
+@pytest.mark.parametrize("name", credit.ESTIMATORS)
+def test_declarations(name):
+    estimator = credit.find_estimator(name)
+    assert estimator is getattr(credit, name)
+    assert estimator.needs({}) == NEEDS[name]
+    assert estimator.ratio == ("turn" if name in ("a2tgpo", "planpo", "gagpo") else "token")
+    options = json.loads(json.dumps(estimator.defaults))
+    assert estimator.scheduled(options, 0.0) == options
+    assert (estimator.scheduled(options, 0.5) == options) == (name != "planpo")
+
+    fields = {"group", "episode", "step", "reward"} | NEEDS[name]
+    steps = [{field: step[field] for field in fields} for step in walks(0)]
+    result = credit.estimate(name, steps, **options)
+    for array in [result.advantage, result.clip_scale, *result.parts.values()]:
+        assert (type(array), array.shape) == (np.ndarray, (len(steps),))
+    assert all(type(value) is float for value in result.diagnostics.values())
+    assert ("median_size" in result.diagnostics) == ("states" in options)
+
+
+def test_needs_follow_the_choice_of_states():
+    assert credit.gigpo.needs({"states": "clusters"}) == {"embedding"}
+    assert credit.bipace.needs({"states": "anchors"}) == {"observation", "action"}
+    assert credit.graphgpo.needs({"states": "clusters"}) == {"observation", "embedding"}
+
+
+def test_planpos_schedule():
+    alphas = [credit.planpo.scheduled({}, progress)["alpha"] for progress in (0, 0.5, 1)]
+    assert alphas == pytest.approx([0.1, 0.075, 0.05])
+    assert credit.planpo.scheduled({"alpha_decay": 0}, 1)["alpha"] == 0.1
+    assert credit.planpo.scheduled({"alpha": 0}, 1)["alpha"] == 0
+    with pytest.raises(ValueError, match="progress"):
+        credit.planpo.scheduled({}, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("gigpo", {"gama": 0.9}, "gigpo has no option 'gama'; did you mean 'gamma'"),
+        ("gigpo", {"gamma": 1.5}, "'gamma' must be a finite number from 0 to 1, not 1.5"),
+        ("gigpo", {"gamma": "0.9"}, "'gamma' must be"),
+        ("gigpo", {"gamma": True}, "'gamma' must be"),
+        ("gigpo", {"step_weight": float("nan")}, "'step_weight' must be"),
+        ("gigpo", {"normalize": "max"}, "'normalize' must be 'std' or 'mean', not 'max'"),
+        ("gigpo", {"similarity": 0.9, "states": "clusters"}, "needs states='anchors'"),
+        ("adastep", {"fallback": "median"}, "a finite number of at least 0 or 'mean'"),
+        ("gated_bepo", {"sweeps": 2.5}, "a whole number from 0 to 20000 or None"),
+        ("a2tgpo", {"rescale": "no"}, "true or false"),
+    ],
+)
+def test_bad_options_are_refused_without_data(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        credit.find_estimator(name).check(options)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("GiGPO", "unknown estimator 'GiGPO'; did you mean 'gigpo'"),
+        ("no_such_module:f", "cannot import"),
+        ("math:nothing", "cannot find"),
+        ("math:pi", "not a function"),
+        ("folder/file.py:f", "the form my_module:attribute"),
+        (lambda rollouts, gamma: None, "options need defaults"),
+    ],
+)
+def test_bad_names(name, message):
+    with pytest.raises(ValueError, match=message):
+        credit.find_estimator(name)
+
+
+@pytest.mark.parametrize("attribute", ["plain", "declared"])
+def test_a_users_own_estimator(attribute):
+    name, steps = f"tests.credit.test_table:{attribute}", walks(0)
+    steps[-1]["outcome"] = "error"
+    broken = column(steps, "group") == steps[-1]["group"]
+    broken &= column(steps, "episode") == steps[-1]["episode"]
+    expected = np.where(broken, 0, 3 * column(steps, "value") + 1)
+    np.testing.assert_allclose(credit.advantages(name, steps, scale=3), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="'scale' must be a finite number"):
+        credit.find_estimator(name).check({"scale": "big"})
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda rollouts: rollouts.reward, "must return a Credit"),
+        (lambda rollouts: credit.Credit(rollouts.reward[:3]), "one 'advantage' per step"),
+        (lambda rollouts: credit.Credit(rollouts.reward / 0), "not finite"),
+        (credit.estimator()(lambda rollouts: credit.Credit(rollouts.value)), "must list it"),
+    ],
+)
+def test_a_faulty_estimator_is_told_so(function, message):
+    with pytest.raises(ValueError, match=message):
+        credit.advantages(function, walks(0))
+
+
+def test_direct_calls_explain_what_they_take():
+    with pytest.raises(ValueError, match="takes Rollouts, not list"):
+        credit.gigpo(walks(0))
+    with pytest.raises(ValueError, match=r"give it to Rollouts\.from_steps"):
+        credit.gigpo(credit.Rollouts.from_steps(walks(0)), similarity=0.9)
+
+
+def test_an_estimator_can_be_jitted_with_traced_and_static_options():
+    rollouts = credit.Rollouts.from_steps(walks(0), [])
+    jitted = jax.jit(credit.rloo, static_argnames="baseline")
+    result = jitted(rollouts, baseline="steps", invalid_penalty=0.5)
+    expected = credit.advantages("rloo", walks(0), baseline="steps", invalid_penalty=0.5)
+    np.testing.assert_allclose(rollouts.in_input_order(result.advantage), expected, atol=1e-6)
