@@ -27,7 +27,7 @@ def speaker(message: Any) -> Speaker:
     if not is_message(message):
         raise ValueError(f"a message is an object with a 'role', not {quoted(message)}")
     role = message.get("role", message.get("source"))
-    who = _SPEAKERS.get(str(role).lower())
+    who = _SPEAKERS.get(str(role).strip().lower())
     if who is None:
         raise ValueError(f"unknown role {quoted(role)}; known roles are {', '.join(_SPEAKERS)}")
     # ATIF marks the turns that were copied from an earlier trajectory, and not sampled in this one.
