@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-import chex
+import chex  # type: ignore[import-untyped, unused-ignore]
 import jax
 import jax.numpy as jnp
 from jax import Array

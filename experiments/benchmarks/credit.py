@@ -5,7 +5,7 @@
 
 `speed` times the published batch against a floor: the time that a Python dict needs just to turn
 the batch's four string columns into integers. `scaling` runs ten times the steps, in a fresh
-process each. Both print a Markdown table, and exit with status 1 if a target is missed.
+process per row. Both print a Markdown table, and exit with status 1 if a target is missed.
 """
 
 import argparse
@@ -30,12 +30,7 @@ SHAPES = ("even", "one long episode", "one large group")
 MAX_FLOORS, MAX_FLOORS_CLUSTERED = 3, 30
 MAX_GROWTH, MAX_GIGABYTES = 15, 4
 
-_TEXT_FORMATS = {
-    "group": "{:036}",
-    "episode": "{:036}",
-    "observation": "{:0200}",
-    "action": "{:020}",
-}
+_TEXT_LENGTHS = {"group": 36, "episode": 36, "observation": 200, "action": 20}
 _GROUP_SIZE, _HORIZON, _STATES = 8, 50, 100
 
 
@@ -84,8 +79,9 @@ def as_lists(batch: Batch) -> Batch:
     """The batch as a trainer holds it: Python lists, with strings that were never hashed."""
 
     def column(name: str, values: NDArray[Any]) -> Any:
-        if name in _TEXT_FORMATS:
-            return list(map(_TEXT_FORMATS[name].format, values.tolist()))
+        if name in _TEXT_LENGTHS:
+            texts = [str(code).zfill(_TEXT_LENGTHS[name]) for code in range(values.max() + 1)]
+            return ",".join([texts[code] for code in values.tolist()]).split(",")
         return values if name == "embedding" else values.tolist()
 
     return {name: column(name, values) for name, values in batch.items()}
@@ -93,7 +89,7 @@ def as_lists(batch: Batch) -> Batch:
 
 def intern_strings(batch: Batch) -> None:
     """The floor: what any implementation must do before its arithmetic starts."""
-    for name in _TEXT_FORMATS:
+    for name in _TEXT_LENGTHS:
         codes: dict[str, int] = {}
         np.array([codes.setdefault(text, len(codes)) for text in batch[name]])
 
@@ -109,13 +105,15 @@ def speed(name: str, repeats: int = 25) -> tuple[float, float]:
 
 
 def cost(name: str, shape: str, steps: int) -> tuple[float, float, float]:
-    """Seconds for one batch after compiling, and this process's peak bytes before and after it."""
+    """Processor seconds for a batch once compiled, and the peak bytes before and after."""
     run = functools.partial(credit.advantages, name)
     run(as_lists(make_batch(200, width=8)))
     before = _peak_bytes()
-    batch = make_batch(steps, shape, width=32)
+    fields = {"group", "episode", "step", "reward", "valid"} | credit.find_estimator(name).needs()
+    batch = {k: v for k, v in make_batch(steps, shape, width=32).items() if k in fields}
     run(as_lists(batch))
-    return min(_seconds(run, batch) for _ in range(2)), before, _peak_bytes()
+    seconds = min(_seconds(run, batch, time.process_time) for _ in range(2))
+    return seconds, before, _peak_bytes()
 
 
 def speed_table(names: Sequence[str]) -> Iterator[tuple[str, bool]]:
@@ -131,7 +129,7 @@ def speed_table(names: Sequence[str]) -> Iterator[tuple[str, bool]]:
 
 def scaling_table(names: Sequence[str], steps: int) -> Iterator[tuple[str, bool]]:
     """As `speed_table`, for `steps` against a tenth as many."""
-    yield "| estimator | shape | s | peak GB | time grows | memory grows |", True
+    yield "| estimator | shape | CPU s | peak GB | time grows | memory grows |", True
     yield "|---|---|--:|--:|--:|--:|", True
     spawn = multiprocessing.get_context("spawn")
     for name in names:
@@ -170,11 +168,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(missed)
 
 
-def _seconds(function: Callable[[Batch], object], batch: Batch) -> float:
+def _seconds(
+    function: Callable[[Batch], object],
+    batch: Batch,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     fresh = as_lists(batch)
-    start = time.perf_counter()
+    start = clock()
     function(fresh)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def _peak_bytes() -> float:
