@@ -52,6 +52,10 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged: {error}") from error
 
 
+def read_architecture(folder: Path) -> Architecture:
+    return Architecture.from_hugging_face(read_json(folder / "config.json"))
+
+
 def _stored_names(name: str, layers: int) -> list[str]:
     """The names in a checkpoint of one of our weights, which may stack one tensor per layer."""
     if name.startswith("layers."):
@@ -86,7 +90,7 @@ def load(
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     folder = locate(path_or_hub_id)
-    arch = Architecture.from_hugging_face(read_json(folder / "config.json"))
+    arch = read_architecture(folder)
     shapes = jax.eval_shape(lambda: Decoder(arch, nnx.Rngs(0)))
 
     def read(path: jax.tree_util.KeyPath, like: Any, layout: jax.sharding.Sharding) -> jax.Array:

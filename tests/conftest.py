@@ -3,6 +3,10 @@ from pathlib import Path
 
 import pytest
 
+# Four simulated devices, for the sharding tests. This must be set before JAX starts.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
 
 @pytest.fixture(scope="session")
 def data_dir():
@@ -11,3 +15,16 @@ def data_dir():
     if not folder:
         pytest.skip("needs real data: set STEPCREDIT_TEST_DATA (see docs/development.md)")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def smollm2(data_dir):
+    """The hub id of a real model. Like real data, it is used only on request."""
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def qwen_like(tmp_path_factory):
+    from tests.checkpoints import write_qwen_like
+
+    return write_qwen_like(tmp_path_factory.mktemp("qwen_like"))

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
-from stepcredit import envs, models
+from stepcredit import envs
 from stepcredit.experiments.settings import checks
 from stepcredit.experiments.training import tasks
 from stepcredit.experiments.training.advantages import Method
@@ -102,7 +102,7 @@ def _random_play(plan: Plan, pool: envs.Pool) -> Iterator[str]:
 def make_arena(plan: Plan, pool: envs.Pool, folder: Path, layers: Sequence[int] = ()) -> Arena:
     """An agent for the checkpoint in `folder`, whose replies carry the states of `layers`."""
     config = plan.config
-    arch = models.Architecture.from_hugging_face(weights.read_json(folder / "config.json"))
+    arch = weights.read_architecture(folder)
     free_form = not config.rollout.constrained
     tokenizer = Tokenizer(folder, thinking=config.prompt.think and free_form)
     if tokenizer.size > arch.vocab_size:

@@ -1,0 +1,125 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from stepcredit import envs
+from stepcredit.envs import pool as pool_module
+
+MOODY = "tests.custom:Moody"
+TASK = envs.make(MOODY).tasks("train")[0]
+
+
+@pytest.fixture
+def pool(tmp_path):
+    with envs.Pool(MOODY, workers=2, timeout=2, log=tmp_path / "log") as pool:
+        pool.reset(dict.fromkeys(range(4), TASK))
+        yield pool
+
+
+def survivors(processes, seconds=5):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + seconds
+    while any(map(alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return list(filter(alive, processes))
+
+
+def test_slots_keep_their_own_episodes(pool):
+    pool.step({0: "wait"})
+    turns = pool.step({2: "wait", 0: "wait", 1: "win"})
+    assert [turn.observation for turn in turns.values()] == ["step 1", "step 2", "won"]
+
+
+@pytest.mark.parametrize(
+    ("action", "reason"),
+    [("raise", "out of order"), ("nan", "reward is nan"), ("tuple", "must return an envs.Turn")],
+)
+def test_a_broken_environment_costs_one_episode(pool, action, reason):
+    turns = pool.step({0: action, 2: "wait"})
+    assert reason in turns[0].reason
+    assert turns[2].observation == "step 1"
+    assert isinstance(pool.step({0: "win"})[0], envs.Failure)
+    pool.reset({0: TASK})
+    assert pool.step({0: "win"})[0].outcome == "success"
+
+
+@pytest.mark.parametrize(
+    ("action", "reason"), [("hang", "time limit"), ("exit", "status 3"), ("crash", "status -9")]
+)
+def test_a_lost_worker_is_replaced_and_takes_its_children_along(pool, action, reason):
+    child = psutil.Process(int(pool.step({0: "spawn"})[0].observation))
+    turns = pool.step({0: action, 1: "wait"})
+    assert reason in turns[0].reason
+    assert turns[1].observation == "step 1"
+    assert not survivors([child])
+    assert isinstance(pool.step({2: "win"})[2], envs.Failure)  # It shared the worker.
+    pool.reset({0: TASK})
+    assert pool.step({0: "win"})[0].outcome == "success"
+
+
+def test_a_frozen_worker_is_replaced(monkeypatch):
+    with envs.Pool(MOODY, timeout=0.5) as pool:
+        pool.reset({0: TASK})
+        os.kill(int(pool.step({0: "pid"})[0].observation), signal.SIGSTOP)
+        monkeypatch.setattr(pool_module, "_START_UP_SECONDS", 0.0)
+        assert "time limit" in pool.step({0: "wait"})[0].reason
+
+
+def test_printing_goes_to_the_log(pool, tmp_path):
+    assert pool.step({0: "print"})[0].observation == "step 1"
+    assert (tmp_path / "log").read_text() == "chatter\nmore chatter\n"
+
+
+def test_killing_the_owner_leaves_no_process():
+    program = f"""
+from stepcredit import envs
+pool = envs.Pool({MOODY!r}, workers=2)
+pool.reset(dict.fromkeys((0, 1), envs.make({MOODY!r}).tasks("train")[0]))
+pool.step({{0: "spawn", 1: "spawn"}})
+print("ready", flush=True)
+pool.step({{0: "hang"}})
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        family = psutil.Process(owner.pid).children(recursive=True)
+        time.sleep(0.3)
+        owner.kill()
+    assert len(family) == 6  # Two guards, two workers and a child of each.
+    assert not survivors(family)
+
+
+def test_closing_leaves_no_process(pool):
+    turns = pool.step({0: "spawn", 1: "pid"})
+    processes = [psutil.Process(int(turn.observation)) for turn in turns.values()]
+    pool.close()
+    assert not survivors(processes)
+
+
+def test_memory_stays_flat_over_a_thousand_resets(pool):
+    worker = psutil.Process(int(pool.step({0: "pid"})[0].observation))
+    sizes = []
+    for i in range(1100):
+        pool.reset({0: envs.Task(str(i), "", data=os.urandom(50_000))})
+        sizes.append(worker.memory_info().rss)
+    assert sizes[-1] - sizes[100] < 2_000_000
+
+
+def test_a_head_start_replays_all_but_the_last_steps():
+    task = envs.make("chores").tasks("test")[0]
+    with envs.Pool("chores") as pool:
+        start = pool.reset({0: task}, steps_left=1)[0]
+        assert tuple(action for _, action in start.replayed) == task.solution[:3]
+        assert pool.step({0: "put it down"})[0].outcome == "success"
+        assert pool.reset({0: task}, steps_left=9)[0].replayed == ()
+        unsolved = envs.Task("x", "", data=task.data)
+        assert "needs a known solution" in pool.reset({0: unsolved}, steps_left=1)[0].reason

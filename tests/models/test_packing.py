@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+from stepcredit import models
+from stepcredit.models import packing
+
+LAYOUT = {"rows": 2, "row_tokens": 24, "row_reads": 8}
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_packed_rows_equal_separate_sequences(qwen_like, share):
+    model, rng = models.load(qwen_like), np.random.default_rng(0)
+    # Two token values give many shared prefixes, equal sequences, and prefixes of others.
+    sequences = [tuple(rng.integers(1, 3, rng.integers(1, 10)).tolist()) for _ in range(40)]
+    reads = [int(rng.integers(1, min(4, len(s)) + 1)) for s in sequences]
+    alone = np.asarray(model([s + (0,) * (10 - len(s)) for s in sequences]))
+    expected = [
+        alone[i, len(s) - n : len(s)] for i, (s, n) in enumerate(zip(sequences, reads, strict=True))
+    ]
+
+    run = jax.jit(lambda rows: model.logits(rows.run(model).hidden))
+    found = np.full_like(np.concatenate(expected), np.nan)
+    for rows in packing.pack(sequences, reads, **LAYOUT, share_prefixes=share):
+        used = rows.reads != packing.NO_READ
+        found[rows.reads[used]] = np.asarray(run(rows))[used]
+    np.testing.assert_allclose(found, np.concatenate(expected), atol=1e-4)
+
+
+def test_a_shared_prefix_is_stored_once():
+    sequences = [(5, 6, 8), (5, 6, 7, 9), (4,)]
+    (rows,) = packing.pack(sequences, [1, 2, 1], rows=1, row_tokens=7, row_reads=5)
+    assert rows.ids.tolist() == [[4, 5, 6, 7, 9, 8, 0]]
+    assert rows.positions.tolist() == [[0, 0, 1, 2, 3, 2, 0]]
+    assert rows.ends.tolist() == [[1, 6, 6, 5, 5, 6, 7]]
+    assert rows.columns.tolist() == [[0, 3, 4, 5, 0]]
+    assert rows.reads.tolist() == [[3, 1, 2, 0, -1]]
+
+
+def test_a_sequence_is_never_cut():
+    with pytest.raises(ValueError, match="25 tokens does not fit"):
+        list(packing.pack([(1,) * 25], [1], **LAYOUT))

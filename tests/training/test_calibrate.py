@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from stepcredit.experiments import cli
+from stepcredit.experiments.commands.calibrate import Trial, recommend
+
+ROOMS = [
+    "a narrow pantry full of jars, tins and sacks of flour",
+    "the cellar, where water drips onto old wooden crates",
+    "an attic bedroom with one dusty skylight overhead",
+    "some greenhouse benches crowded by tomato seedlings",
+    "this library whose shelves climb right up to its dome",
+]
+
+
+@pytest.fixture
+def reworded(tmp_path):
+    """Six episodes through the same five rooms, no two of them with the same text."""
+    path = tmp_path / "steps.jsonl"
+    steps = [
+        {"group": 0, "episode": e, "step": t, "reward": 0, "observation": f"{room} {e}"}
+        for e in range(6)
+        for t, room in enumerate(ROOMS)
+    ]
+    path.write_text("\n".join(map(json.dumps, steps)))
+    return str(path)
+
+
+def test_it_finds_the_radius_that_joins_rewordings_and_parts_rooms(reworded, capsys):
+    flags = ["--fingerprint=lexical", "--radii", "0.001", "0.1", "1"]
+    assert cli.main(["calibrate", reworded, *flags]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["exact", "anchors", "1", "100%", "0"] in rows
+    assert ["-", "0.1", "6", "0%", "75", "20%", "<-", "recommended"] in rows
+    assert ["-", "1", "30", "0%", "435", "100%", "collapsed"] in rows
+    assert rows[-2][-1] == "--config.credit.bipace.radius=0.1"
+
+
+def test_it_scans_a_models_layers(reworded, qwen_like, capsys):
+    command = ["calibrate", reworded, f"--fingerprint={qwen_like}", "--radii", "0.001", "--layers"]
+    assert cli.main([*command, "0", "-1"]) == 0
+    # At layer 0 the fingerprint is the last token's embedding: here, the episode's number.
+    assert "--config.fingerprint.layer=0 " in capsys.readouterr().out
+    assert cli.main([*command, "-9"]) == 2
+    assert "there is no layer -9" in capsys.readouterr().err
+
+
+def test_a_collapsed_setting_is_never_recommended():
+    def trial(median, collapse):
+        return Trial(
+            -1, 0.1, {"median_size": median, "collapse": collapse, "singleton_step_share": 0}
+        )
+
+    assert recommend([trial(6, 0.9), trial(1, 0.1), trial(3, 0.4)]) == trial(3, 0.4)
+    assert recommend([trial(6, 0.9)]) is None

@@ -1,0 +1,114 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stepcredit.experiments import cli
+from stepcredit.experiments.settings import checks, identity, loading
+from stepcredit.experiments.storage.logs import json_line
+from stepcredit.models import weights
+
+QUICKSTART = "configs/quickstart.py"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config=configs/nope.py", "ours are configs/alfworld_bipace.py"),
+        ("--config=configs/quickstart.py:7b", "comes in one size"),
+        ("--config=configs/alfworld_bipace.py:70b", "choose 1.5b, 7b or cpu"),
+        ("--config=configs/alfworld_bipace.py --config.env.data_dir=nowhere", "alfworld-download"),
+        ("--config.rollout.group=3", "did you mean rollout.groups?"),
+        ("--config.rollout.top_p=0.9", "there is no config key rollout.top_p"),
+        ("--config.seed.x=1", "there is no config key seed.x"),
+        ("--config.rollout=3", "there is no config key rollout"),
+        ("--config.seed", "needs a value"),
+        ("--seed=1", "a setting is --config.KEY=VALUE"),
+        ("--config.iterations=many", "iterations must be a whole number"),
+        ("--config.rollout.constrained=maybe", "must be true or false"),
+        ("--config.rollout.temperature=0", "rollout.temperature must be above 0"),
+        ("--config.env.horizon=None", "env.horizon cannot be None"),
+        ("--config.model.dtype=float16", "must be float32 or bfloat16"),
+        ("--config.prompt.max_tokens=5000", "compute.row_tokens must hold"),
+        ("--config.prompt.template={goal}", "has the field {goal}"),
+        ("--config.rollout.group_size=1", "raise rollout.group_size"),
+        ("--config.mesh.fsdp=64", "does not fit 4 device"),
+        ("--config.credit.estimator=gigp", "gigpo"),
+        ("--config.credit.gigpo.gamma=0.9", "has no effect: credit.estimator is bipace"),
+        ("--config.credit.bipace.variant=z", "variant"),
+        ("--config.credit.estimator=a2tgpo", "chores have no gold answers"),
+        ("--config.eval.split=train", "is in both env.split=train and eval.split=train"),
+        ("--config.eval.split=dev", "no split 'dev'"),
+        ("--config.env.options.size=3", "unexpected keyword argument 'size'"),
+        ("--workdir=s3://bucket/run", "local or mounted disk"),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_loads(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(weights, "locate")
+    assert cli.main(["train", f"--config={QUICKSTART}", *flags.split()]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert len(error.splitlines()) <= 2
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("size", "model", "layer", "radius"),
+    [("", "1.5B", -12, 0.05), (":1.5b", "1.5B", -12, 0.05), (":7b", "7B", -8, 0.1)],
+)
+def test_the_published_recipes(size, model, layer, radius):
+    config = loading.read_config(f"configs/alfworld_bipace.py{size}")
+    checks.check(config)
+    assert config.model.path == f"Qwen/Qwen2.5-{model}-Instruct"
+    assert (config.fingerprint.layer, config.credit.bipace.radius) == (layer, radius)
+    assert (config.optimizer.learning_rate, config.optimizer.minibatch) == (5e-7, 128)
+    assert (config.rollout.groups, config.rollout.group_size, config.env.horizon) == (16, 8, 50)
+
+
+def test_overrides_take_the_type_of_their_key():
+    config = loading.read_config(QUICKSTART)
+    flags = "loss.kl=1 env.data_dir=2024 loss.dual_clip=None compute.remat=true env.options.a=[1]"
+    changed = loading.override(
+        config, [f"--config.{f}" for f in flags.split()] + ["--config.seed", "3"]
+    )
+    assert changed == {
+        "seed": 3,
+        "loss.kl": 1.0,
+        "env.data_dir": "2024",
+        "loss.dual_clip": None,
+        "compute.remat": True,
+        "env.options.a": [1],
+    }
+    checks.check(config)
+
+
+def test_the_working_directory_comes_first_and_its_typos_are_caught(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").mkdir()
+    (tmp_path / QUICKSTART).write_text("def get_config():\n    return {'loss': {'k1': 0.1}}")
+    with pytest.raises(ValueError, match=r"no config key loss\.k1; did you mean loss\.kl"):
+        loading.read_config(QUICKSTART)
+
+
+def test_the_default_work_directory_names_what_changes_results():
+    name = identity.default_workdir
+    assert name(QUICKSTART, {"iterations": 9, "env.workers": 2}) == Path("runs/quickstart")
+    assert name("a/b.py:7b", {"seed": 1, "loss.kl": 0.0}) == Path("runs/b-7b,loss.kl=0.0,seed=1")
+    slash, space = (name(QUICKSTART, {"model.path": path}) for path in ("a/b", "a b"))
+    assert slash != space
+    assert slash.parent == Path("runs")
+
+
+def test_log_lines_are_strict_json():
+    record = {
+        "text": "é\ud800\n",
+        "x": np.float32(0.5),
+        "n": np.int64(3),
+        "ok": np.True_,
+        "y": np.nan,
+    }
+    line = json_line(record)
+    assert "é".encode() in line
+    assert json.loads(line) == {"text": "é\ud800\n", "x": 0.5, "n": 3, "ok": True, "y": None}
