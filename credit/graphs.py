@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stepcredit.credit.compilation import compiled
-from stepcredit.credit.returns import Scalar, discounted_returns, gae, return_scale, td_errors
+from stepcredit.credit.returns import Scalar, discounted_returns, gae, return_scale
 from stepcredit.credit.rollouts import Rollouts
 from stepcredit.credit.sets import (
     Normalize,
@@ -29,7 +29,7 @@ Backup: TypeAlias = Literal["mean", "max", "softmax"]
 MAX_SWEEPS = 20_000
 _SETTLED = 2.0**-22  # A residual this small against the values is two or three roundings.
 _NOISE = 1e-5  # Advantages this small against the values are the solver's, not the policy's.
-_SWEEPS_PER_CHECK = 4
+_SWEEPS_PER_CHECK = 16
 
 
 def successors(rollouts: Rollouts, states: Array) -> Array:
@@ -64,38 +64,42 @@ def solve_values(
     """
     if backup not in ("mean", "max", "softmax"):
         raise ValueError(f"backup must be 'mean', 'max' or 'softmax', not {backup!r}")
-    visits = set_size(states)
+    share, discount = 1 / set_size(states), gamma * ~rollouts.last
     scale = set_max(return_scale(rollouts, gamma), rollouts.group)
 
     def residual(values: Array) -> Array:
-        errors = td_errors(rollouts, values, gamma)
+        errors = rollouts.reward + discount * jnp.roll(values, -1) - values
         if backup == "mean":
-            return set_sum(errors, states) / visits
+            return set_sum(errors, states) * share
         best = set_max(errors, states)
         if backup == "max":
             return best
-        shortfall = set_sum(jnp.expm1((errors - best) / temperature), states) / visits
+        shortfall = set_sum(jnp.expm1((errors - best) / temperature), states) * share
         return best + temperature * jnp.log1p(shortfall)
 
     # Adding the residual, instead of assigning the backup, lets float32 reach the fixed point.
-    # Settled states stay put, so a group's values do not depend on how long others take.
-    def sweep(_: int, values: Array) -> Array:
-        change = residual(values)
-        settled = jnp.abs(change) <= _SETTLED * jnp.maximum(scale, jnp.abs(values))
-        return jnp.where(settled, values, values + change)
+    def sweep(values: Array, moving: Array, times: int) -> Array:
+        swept: Array = jax.lax.fori_loop(0, times, lambda _, v: v + moving * residual(v), values)
+        return swept
 
+    # A group stops once it has settled, so its values do not depend on how long others take.
     def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        values, done, _ = carry
-        updated = jax.lax.fori_loop(0, _SWEEPS_PER_CHECK, sweep, values)
-        done += _SWEEPS_PER_CHECK
-        return updated, done, jnp.any(updated != values) & (done < MAX_SWEEPS)
+        values, moving, done = carry
+        values = sweep(values, moving, _SWEEPS_PER_CHECK - 1)
+        change = residual(values)
+        unsettled = jnp.abs(change) > _SETTLED * jnp.maximum(scale, jnp.abs(values))
+        moving = set_sum(unsettled, rollouts.group) > 0
+        # Half a step damps the oscillation round a cycle that rounding could keep alive.
+        return values + moving * change / 2, moving, done + _SWEEPS_PER_CHECK
 
     values = set_mean(discounted_returns(rollouts, gamma), states)
     if sweeps is None:
-        start = values, jnp.int32(0), jnp.bool_(True)
-        values = jax.lax.while_loop(lambda carry: carry[2], advance, start)[0]
+        start = values, rollouts.mask, jnp.int32(0)
+        values, _, _ = jax.lax.while_loop(
+            lambda carry: carry[1].any() & (carry[2] < MAX_SWEEPS), advance, start
+        )
     else:
-        values = jax.lax.fori_loop(0, sweeps, sweep, values)
+        values = sweep(values, rollouts.mask, sweeps)
     return values, residual(values) / jnp.where(scale > 0, scale, 1.0)
 
 

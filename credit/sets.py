@@ -29,7 +29,7 @@ def set_sum(x: Array, within: Array, where: Array | None = None) -> Array:
     chex.assert_equal_shape([x, within])
     x = x.astype(jnp.int32) if x.dtype == bool else x
     x = x if where is None else jnp.where(where, x, 0)
-    return jax.ops.segment_sum(x, within, len(x))[within]
+    return _spread(jax.ops.segment_sum(x, within, len(x)), within)
 
 
 @compiled()
@@ -43,7 +43,7 @@ def set_max(x: Array, within: Array, where: Array | None = None) -> Array:
     """The largest `x` in each step's set, and -inf if `where` leaves it empty."""
     chex.assert_equal_shape([x, within])
     x = x if where is None else jnp.where(where, x, -jnp.inf)
-    return jax.ops.segment_max(x, within, len(x))[within]
+    return _spread(jax.ops.segment_max(x, within, len(x)), within)
 
 
 @compiled()
@@ -139,6 +139,11 @@ def is_first(within: Array) -> Array:
     return jnp.equal(within, jnp.arange(len(within)))
 
 
+def _spread(per_set: Array, within: Array) -> Array:
+    """`per_set[within]`, without the cost of allowing for negative indices."""
+    return per_set.at[within].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def _mix(bits: Array) -> Array:
     bits *= jnp.uint32(0x9E3779B1)
-    return bits ^ (bits >> 15)
+    return jnp.bitwise_xor(bits, bits >> 15)

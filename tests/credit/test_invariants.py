@@ -197,9 +197,8 @@ def test_changing_batch_sizes_and_float_options_reuse_compiled_programs():
 
 def test_64_bit_mode_gives_the_same_advantages():
     steps = walks(5)
-    options = {"states": "clusters"}
-    expected = credit.advantages("gated_bepo", steps, **options)
+    expected = credit.advantages("gated_bepo", steps)
     with jax.enable_x64():
-        result = credit.advantages("gated_bepo", steps, **options)
+        result = credit.advantages("gated_bepo", steps, states="clusters", radius=0.01)
     np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4)
     assert result.dtype == np.float32
