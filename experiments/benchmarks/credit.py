@@ -104,16 +104,24 @@ def speed(name: str, repeats: int = 25) -> tuple[float, float]:
     return statistics.median(t for t, _ in pairs), statistics.median(t for _, t in pairs)
 
 
-def cost(name: str, shape: str, steps: int) -> tuple[float, float, float]:
-    """Processor seconds for a batch once compiled, and the peak bytes before and after."""
+def scaling(name: str, shape: str, steps: int) -> tuple[float, float, float, float]:
+    """Processor seconds and peak bytes for `steps`, and how many times a tenth's each is.
+
+    This needs a fresh process, in which the smaller batch and then the larger set new peaks.
+    """
     run = functools.partial(credit.advantages, name)
-    run(as_lists(make_batch(200, width=8)))
-    before = _peak_bytes()
     fields = {"group", "episode", "step", "reward", "valid"} | credit.find_estimator(name).needs()
-    batch = {k: v for k, v in make_batch(steps, shape, width=32).items() if k in fields}
-    run(as_lists(batch))
-    seconds = min(_seconds(run, batch, time.process_time) for _ in range(2))
-    return seconds, before, _peak_bytes()
+    batches, peaks = [], []
+    for size in (200, steps // 10, steps):
+        batches.append({k: v for k, v in make_batch(size, shape, width=32).items() if k in fields})
+        run(as_lists(batches[-1]))
+        peaks.append(_peak_bytes())
+    idle, small_peak, peak = peaks
+    # The sizes take turns, so that a machine's changing speed cancels in each ratio.
+    pairs = [[_seconds(run, batch, time.process_time) for batch in batches[1:]] for _ in range(5)]
+    seconds = statistics.median(large for _, large in pairs)
+    slower = statistics.median(large / small for small, large in pairs)
+    return seconds, peak, slower, (peak - idle) / max(small_peak - idle, 1)
 
 
 def speed_table(names: Sequence[str]) -> Iterator[tuple[str, bool]]:
@@ -134,12 +142,9 @@ def scaling_table(names: Sequence[str], steps: int) -> Iterator[tuple[str, bool]
     spawn = multiprocessing.get_context("spawn")
     for name in names:
         for shape in SHAPES:
-            # One process runs the smaller batch first, so that each sets a new peak.
             with ProcessPoolExecutor(1, spawn) as fresh:
-                small, idle, small_peak = fresh.submit(cost, name, shape, steps // 10).result()
-                large, _, peak = fresh.submit(cost, name, shape, steps).result()
-            slower, larger = large / small, (peak - idle) / max(small_peak - idle, 1)
-            figures = f"{large:.2f} | {peak / 1e9:.2f} | {slower:.1f}x | {larger:.1f}x"
+                seconds, peak, slower, larger = fresh.submit(scaling, name, shape, steps).result()
+            figures = f"{seconds:.2f} | {peak / 1e9:.2f} | {slower:.1f}x | {larger:.1f}x"
             met = max(slower, larger) <= MAX_GROWTH and peak / 1e9 <= MAX_GIGABYTES
             yield f"| `{name}` | {shape} | {figures} |", met
 
