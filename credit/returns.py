@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-import chex  # type: ignore[import-untyped, unused-ignore]
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array

@@ -10,7 +10,7 @@ With `where`, only the chosen steps enter a statistic, and every step of the set
 
 from typing import Literal, TypeAlias
 
-import chex  # type: ignore[import-untyped, unused-ignore]
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array

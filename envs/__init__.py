@@ -1,7 +1,8 @@
 """Text in, text out: the environment protocol, the benchmarks and a pool of host processes."""
 
-from stepcredit.envs.pool import Failure, Pool, Start
+from stepcredit.envs.pool import Pool
 from stepcredit.envs.protocol import Environment, Outcome, Task, Turn
 from stepcredit.envs.table import make
+from stepcredit.envs.worker import Failure, Start
 
 __all__ = ["Environment", "Failure", "Outcome", "Pool", "Start", "Task", "Turn", "make"]

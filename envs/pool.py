@@ -1,6 +1,7 @@
 """Environments in host processes, so that one that hangs or crashes cannot take the run down."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -103,7 +104,7 @@ class Pool:
             raise ValueError("a pool needs at least one worker and a positive timeout")
         self._timeout = timeout
         settings = (name, dict(options or {}), timeout)
-        self._spawn = lambda: _Worker(settings, Path(log) if log else None)
+        self._spawn = functools.partial(_Worker, settings, Path(log) if log else None)
         self._workers = [self._spawn() for _ in range(workers)]
         self._running: set[int] = set()
 

@@ -57,7 +57,7 @@ class _Prefilled(NamedTuple):
 
 
 class _Decoding(NamedTuple):
-    count: jax.Array  # The number of columns sampled.
+    column: jax.Array  # The next one to sample.
     tokens: jax.Array  # [batch, max_tokens], NO_TOKEN after the end
     log_probs: jax.Array
     state: jax.Array  # [batch], in the stop automaton
@@ -126,35 +126,35 @@ def decode(
     def draw(now: _Decoding, hidden: jax.Array) -> _Decoding:
         allowed = None
         if choices is not None and now.open_choices is not None:
-            allowed = jnp.where(now.open_choices, choices[:, :, now.count], NO_TOKEN)
+            allowed = jnp.where(now.open_choices, choices[:, :, now.column], NO_TOKEN)
         log_probs = distribution.log_probs(model.logits(hidden), allowed)
         if greedy:
             token = jnp.argmax(log_probs, axis=1)
         else:
-            step_keys = jax.vmap(jax.random.fold_in, (0, None))(row_keys, now.count)
+            step_keys = jax.vmap(jax.random.fold_in, (0, None))(row_keys, now.column)
             token = jax.vmap(jax.random.categorical)(step_keys, log_probs)
         stopped = now.state == STOPPED
         return _Decoding(
-            count=now.count + 1,
-            tokens=now.tokens.at[:, now.count].set(jnp.where(stopped, NO_TOKEN, token)),
-            log_probs=now.log_probs.at[:, now.count].set(log_probs[jnp.arange(batch), token]),
+            column=now.column + 1,
+            tokens=now.tokens.at[:, now.column].set(jnp.where(stopped, NO_TOKEN, token)),
+            log_probs=now.log_probs.at[:, now.column].set(log_probs[jnp.arange(batch), token]),
             state=jnp.where(stopped, STOPPED, automaton[now.state, token]),
             open_choices=None if allowed is None else allowed == token[:, None],
         )
 
     def unfinished(carry: tuple[_Decoding, Cache | None]) -> jax.Array:
-        return (carry[0].count < max_tokens) & jnp.any(carry[0].state != STOPPED)
+        return (carry[0].column < max_tokens) & jnp.any(carry[0].state != STOPPED)
 
     def advance(carry: tuple[_Decoding, Cache | None]) -> tuple[_Decoding, Cache | None]:
         now, cache = carry
-        last = now.count - 1
+        last = now.column - 1
         ids = jnp.maximum(0, now.tokens[:, last, None])
         positions = prefilled.lengths[:, None] + last
         out = model.run(ids, positions, ends, cache=cache, offset=prompt_width + last)
         return draw(now, out.hidden[:, 0]), out.cache
 
     start = _Decoding(
-        count=jnp.int32(0),
+        column=jnp.int32(0),
         tokens=jnp.full((batch, max_tokens), NO_TOKEN),
         log_probs=jnp.zeros((batch, max_tokens)),
         state=jnp.where(live, 0, STOPPED),

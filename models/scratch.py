@@ -18,7 +18,7 @@ _MAX_VOCABULARY = 4096
 
 
 def create(
-    folder: Path, texts: Iterable[str], *, layers: int, width: int, heads: int, seed: int
+    folder: Path, texts: Iterable[str], *, layers: int, width: int, heads: int, rope_theta: float, seed: int
 ) -> None:
     """Writes a Hugging Face checkpoint.
 
@@ -48,6 +48,7 @@ def create(
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
         "head_dim": width // heads,
+        "rope_theta": rope_theta,
         "tie_word_embeddings": True,
         "eos_token_id": tokenizer.token_to_id(_STOP),
     }

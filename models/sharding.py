@@ -30,7 +30,7 @@ def make_mesh(fsdp: int | None = None, tensor: int = 1) -> Mesh:
     )
 
 
-def name_of(path: jax.tree_util.KeyPath) -> str:
+def name_of(path: tuple[Any, ...]) -> str:
     """A leaf's dotted name, such as `layers.mlp.up_proj.weight`."""
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
@@ -38,7 +38,7 @@ def name_of(path: jax.tree_util.KeyPath) -> str:
 def weight_shardings(tree: Tree, mesh: Mesh) -> Tree:
     """A sharding for each leaf. A dimension that its mesh axis does not divide stays whole."""
 
-    def sharding(path: jax.tree_util.KeyPath, leaf: Any) -> NamedSharding:
+    def sharding(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         axes = next((axes for pattern, axes in RULES if re.search(pattern, name_of(path))), ())
         padded = (None,) * (leaf.ndim - len(axes)) + axes
         spec = [

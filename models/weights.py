@@ -67,7 +67,7 @@ def _open_tensors(folder: Path, files: contextlib.ExitStack) -> dict[str, Any]:
     names = ["model.safetensors"]
     if not (folder / names[0]).exists() and (folder / _INDEX).exists():
         names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name in names:
         try:
             file = files.enter_context(safetensors.safe_open(folder / name, framework="numpy"))
@@ -93,7 +93,7 @@ def load(
     arch = read_architecture(folder)
     shapes = jax.eval_shape(lambda: Decoder(arch, nnx.Rngs(0)))
 
-    def read(path: jax.tree_util.KeyPath, like: Any, layout: jax.sharding.Sharding) -> jax.Array:
+    def read(path: Any, like: Any, layout: jax.sharding.Sharding) -> jax.Array:
         name = sharding.name_of(path)
         stacked = name.startswith("layers.")
         keys = _stored_names(name, arch.layers)
@@ -116,7 +116,7 @@ def load(
 
 def save(model: Decoder, config: Mapping[str, Any], folder: Path) -> None:
     """Writes the weights, and `config` as their `config.json`."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path, weight in jax.tree.leaves_with_path(model):
         name = sharding.name_of(path)
         parts = np.asarray(weight) if name.startswith("layers.") else [np.asarray(weight)]

@@ -29,7 +29,8 @@ def get_config() -> ConfigDict:
     config.model = model = ConfigDict()
     model.path = "Qwen/Qwen2.5-1.5B-Instruct"  # A hub id or a folder. None: see `scratch`.
     model.dtype = "bfloat16"  # Of the computation. The master weights are always float32.
-    model.scratch = ConfigDict({"layers": 2, "width": 64, "heads": 4})  # A random Qwen3.
+    # A random Qwen3. Its low rotary base suits prompts of tens of tokens.
+    model.scratch = ConfigDict({"layers": 2, "width": 64, "heads": 8, "rope_theta": 100.0})
 
     config.env = env = ConfigDict()
     env.name = "chores"  # Or my_module:attribute.
