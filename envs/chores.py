@@ -5,7 +5,8 @@ the episode, with a reward of 10 if the thing and the place are right. So trying
 not work, and the instruction has to be read.
 
 A fifth of the instructions is held out for the test split, whose tasks all take four steps.
-Training tasks start from one to four steps short of a win.
+Training tasks start two, three or four steps short of a win. None starts one step short, which
+would teach a new policy to put things down at once and so never to explore.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ THINGS = ("apple", "book", "key", "mug", "pen", "towel")
 ENTRANCE = "door"
 WIN_REWARD = 10.0
 
-_LAYOUTS = {"train": 40, "test": 10}  # Tasks for each instruction.
+_LAYOUTS = {"train": 30, "test": 10}  # Tasks for each instruction.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Chores:
             raise ValueError(f"chores has no split {split!r}; choose train or test")
         routes = list(itertools.permutations(PLACES, 2))
         return [
-            _generate(thing, *route, number, steps=4 if split == "test" else 1 + number % 4)
+            _generate(thing, *route, number, steps=4 if split == "test" else 2 + number % 3)
             for (i, thing), (j, route) in itertools.product(enumerate(THINGS), enumerate(routes))
             if ((i + j) % 5 == 0) == (split == "test")
             for number in range(_LAYOUTS[split])

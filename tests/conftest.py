@@ -6,6 +6,8 @@ import pytest
 # Four simulated devices, for the sharding tests. This must be set before JAX starts.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Tests spend their time compiling, not running.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 
 @pytest.fixture(scope="session")

@@ -15,13 +15,13 @@ def get_config() -> ConfigDict:
     config.iterations = 300
     config.model.update(path=None, dtype="float32")
     config.env.update(name="chores", horizon=15, workers=1)
-    config.prompt.update(template="{observation} {task}", history=0, max_tokens=64, think=False)
+    config.prompt.update(template="{observation} {task}", history=0, max_tokens=56, think=False)
     config.rollout.update(constrained=True, reply_tokens=8)
     config.fingerprint.layer = -1
     config.credit.bipace.radius = 0.01
-    config.loss.update(kl=0.0, entropy=0.01)
-    config.optimizer.update(learning_rate=1e-3, minibatch=256)
+    config.loss.update(kl=0.0, entropy=0.1)
+    config.optimizer.update(learning_rate=5e-4, minibatch=128)
     config.eval.update(episodes=240, every=50)
     config.checkpoint.every = 50
-    config.compute.update(rows=8, row_tokens=128, row_reply_tokens=64, remat=False)
+    config.compute.update(rows=8, row_tokens=64, row_reply_tokens=32, remat=False)
     return config
