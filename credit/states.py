@@ -18,7 +18,7 @@ Radius: TypeAlias = Annotated[float, Range(0, 2)]
 
 _FEWEST_TO_COLLAPSE = 5  # With fewer distinct fingerprints, one fair merge takes half of them.
 _COLLAPSED = 0.6
-_PARTNERLESS = 0.9
+_FEW_PARTNERS, _PARTNERLESS = 0.7, 0.9
 _UNSOLVED = 1e-4
 
 
@@ -55,10 +55,11 @@ def diagnose(diagnostics: Mapping[str, float]) -> list[str]:
             "fingerprints on average. A radius does not carry over between models or layers: "
             "lower it, or choose one with `stepcredit calibrate`"
         )
-    if (alone := diagnostics.get("singleton_step_share", 0.0)) >= _PARTNERLESS:
+    if (alone := diagnostics.get("singleton_step_share", 0.0)) >= _FEW_PARTNERS:
+        few = "almost no step has" if alone >= _PARTNERLESS else "few steps have"
         fix = "raise the radius" if "collapse" in diagnostics else "try states='clusters'"
         warnings.append(
-            f"almost no step has a partner: {alone:.0%} of steps are the only visit to their "
+            f"{few} a partner: {alone:.0%} of steps are the only visit to their "
             f"state, and get no step-level credit. Check that a group's episodes share a task, "
             f"or {fix}"
         )

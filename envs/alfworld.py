@@ -31,8 +31,8 @@ def _find_games(data_dir: str | os.PathLike[str] | None) -> Path:
         if any((root / name).is_dir() for names in _SPLITS.values() for name in names):
             return root.resolve()
     raise ValueError(
-        f"no ALFWorld games in {folder}: run `alfworld-download`, "
-        "or set env.data_dir to the folder that holds json_2.1.1"
+        f"no ALFWorld games in {folder}: set env.data_dir to the folder that holds json_2.1.1\n"
+        "To get them, run `pip install alfworld==0.4.2` and then `alfworld-download`."
     )
 
 
@@ -47,9 +47,7 @@ class ALFWorld:
     def __init__(self, data_dir: str | os.PathLike[str] | None = None) -> None:
         self._root = _find_games(data_dir)
         if importlib.util.find_spec("alfworld") is None:
-            raise ValueError(
-                "ALFWorld needs the alfworld extra: run `pip install '.[alfworld]'` in the checkout"
-            )
+            raise ValueError("ALFWorld needs the alfworld extra: run `pip install alfworld==0.4.2`")
         self._game: Any = None
 
     def tasks(self, split: str) -> Sequence[Task]:

@@ -6,6 +6,8 @@ This is `stepcredit train` for those who work in a checkout. The loop is in trai
 import sys
 
 if __name__ == "__main__":
+    if not sys.flags.safe_path:
+        del sys.path[0]  # This folder: its `configs` or `benchmarks` would hide a user's own.
     try:
         from stepcredit.experiments import cli
     except ModuleNotFoundError:

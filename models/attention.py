@@ -10,6 +10,13 @@ Each key has an *end*: key j is seen by the queries j <= i < ends[j]. That cover
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def contract(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike | None = None) -> jax.Array:
+    """An einsum in which float32 stays float32. By default, accelerators round it to fewer bits."""
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out)
 
 
 def attention(
@@ -30,7 +37,7 @@ def attention(
     visible = (jnp.arange(keys) <= query) & (query < ends[:, None, :])
 
     grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, width)
-    scores = jnp.einsum("bqhgw,bkhw->bhgqk", grouped, k, preferred_element_type=jnp.float32)
+    scores = contract("bqhgw,bkhw->bhgqk", grouped, k, jnp.float32)
     scores = jnp.where(visible[:, None, None], scores * width**-0.5, -1e30)
     weights = jax.nn.softmax(scores).astype(v.dtype)
-    return jnp.einsum("bhgqk,bkhw->bqhgw", weights, v).reshape(q.shape)
+    return contract("bhgqk,bkhw->bqhgw", weights, v).reshape(q.shape)

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from stepcredit.models.architecture import Architecture
-from stepcredit.models.attention import attention
+from stepcredit.models.attention import attention, contract
 
 
 class Cache(NamedTuple):
@@ -47,7 +47,7 @@ class Linear(nnx.Module):
         self.bias = nnx.data(nnx.Param(jnp.zeros(outputs)) if bias else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = jnp.einsum("...i,oi->...o", x, self.weight[...])
+        y = contract("...i,oi->...o", x, self.weight[...])
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -196,8 +196,7 @@ class Decoder(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Projects hidden[..., width] onto the vocabulary."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
-        weight = head.weight[...]
-        return jnp.einsum("...w,vw->...v", hidden, weight, preferred_element_type=jnp.float32)
+        return contract("...w,vw->...v", hidden, head.weight[...], jnp.float32)
 
     def astype(self, dtype: DTypeLike) -> Self:
         """A copy with its weights in another dtype."""

@@ -18,7 +18,14 @@ _MAX_VOCABULARY = 4096
 
 
 def create(
-    folder: Path, texts: Iterable[str], *, layers: int, width: int, heads: int, rope_theta: float, seed: int
+    folder: Path,
+    texts: Iterable[str],
+    *,
+    layers: int,
+    width: int,
+    heads: int,
+    rope_theta: float,
+    seed: int,
 ) -> None:
     """Writes a Hugging Face checkpoint.
 

@@ -32,10 +32,11 @@ class Tokenizer:
             reason = str(error).strip().splitlines()[0]
             raise ValueError(f"cannot load the tokenizer in {folder}: {reason}") from error
         self._thinking = thinking
+        # Fine-tuned checkpoints often store the truncation and padding that they were tuned with.
+        self._full.backend_tokenizer.no_truncation()
+        self._full.backend_tokenizer.no_padding()
         self._plain = tokenizers.Tokenizer.from_str(self._full.backend_tokenizer.to_str())
         self._plain.encode_special_tokens = True
-        self._plain.no_truncation()
-        self._plain.no_padding()
         added = self._plain.get_added_tokens_decoder().values()
         self._specials = [token.content for token in added if token.special]
         self.size: int = max(self._plain.get_vocab().values()) + 1
@@ -75,6 +76,7 @@ class Tokenizer:
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=self._thinking,
+            date_string="26 Jul 2024",  # Llama 3.1's default. Later templates would write today's.
         )
         before, after = text.split(_MARK)
         return before, after

@@ -24,7 +24,7 @@ from stepcredit.models.decoder import Decoder
 
 DTYPES = ("float32", "bfloat16")
 _INDEX = "model.safetensors.index.json"
-_WANTED = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
 
 
 def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
@@ -35,7 +35,7 @@ def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise ValueError(f"there is no model folder {name!r}")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_WANTED))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
     except Exception as error:  # The hub's client raises many unrelated types.
         raise ValueError(
             f"{name!r} is no folder, and downloading it failed: {str(error).splitlines()[0]}\n"

@@ -73,6 +73,12 @@ def run(args: argparse.Namespace) -> None:
                 result = credit.estimate("gigpo", columns, states="clusters", radius=radius)
                 trials.append(Trial(layer, radius, result.diagnostics))
 
+    if not any(trial.diagnostics["collapse"] for trial in trials):
+        raise steps.source.error(
+            None,
+            "no group has five distinct fingerprints, so a collapse could not be seen; "
+            "scan longer episodes or larger groups",
+        )
     best = recommend(trials)
     print(f"{len(texts)} steps, {len(distinct)} distinct observations\n")
     print(" layer  radius  median size  steps alone  usable pairs  collapse")

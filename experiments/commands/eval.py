@@ -57,7 +57,7 @@ def _evaluate(config: ConfigDict, workdir: Workdir | None) -> dict[str, Any]:
         arena, iteration = assembly.make_arena(plan, pool, folder), 0
         model = models.load(folder, mesh=plan.mesh)
         if workdir:
-            workdir.check_hashes({"initial weights": assembly.weights_hash(folder)})
+            workdir.check_hashes({"model files": assembly.model_hash(folder)})
             model, iteration = (
                 checkpoints.restore({"weights": model})["weights"],
                 checkpoints.latest,

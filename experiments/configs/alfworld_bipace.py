@@ -24,12 +24,12 @@ def get_config(size: str = "1.5b") -> ConfigDict:
         config.iterations = 200
         config.model.path = "Qwen/Qwen2.5-1.5B-Instruct"
         config.fingerprint.layer = -12
-        config.credit.bipace.radius = 0.05
+        base.set_credit(config, radius=0.05)
     elif size == "7b":
         config.iterations = 150
         config.model.path = "Qwen/Qwen2.5-7B-Instruct"
         config.fingerprint.layer = -8
-        config.credit.bipace.radius = 0.10
+        base.set_credit(config, radius=0.10)
     elif size == "cpu":
         _fit_two_cores(config)
     else:
@@ -38,13 +38,14 @@ def get_config(size: str = "1.5b") -> ConfigDict:
 
 
 def _fit_two_cores(config: ConfigDict) -> None:
-    config.iterations = 3
+    config.iterations = 2
     config.model.update(path="HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
     config.env.update(horizon=2, head_start=1, workers=2)
     config.prompt.update(history=1, max_tokens=1000, think=False)
-    config.rollout.update(groups=2, group_size=6, constrained=True, reply_tokens=24)
+    # At temperature 1 this model all but repeats one reply, and a group's rewards tie.
+    config.rollout.update(groups=2, temperature=2.0, constrained=True, reply_tokens=24)
     config.fingerprint.layer = -8
-    config.credit.bipace.radius = 0.01
-    config.eval.update(episodes=4, horizon=4, every=3)
-    config.checkpoint.update(every=3, keep=1)
-    config.compute.update(sample_batch=4, row_tokens=1024, row_reply_tokens=128)
+    base.set_credit(config, radius=0.01)
+    config.eval.update(episodes=3, horizon=3)
+    config.checkpoint.keep = 1
+    config.compute.update(sample_batch=8, row_tokens=1024, row_reply_tokens=128)

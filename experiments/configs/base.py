@@ -18,7 +18,13 @@ Current observation: {observation}
 
 def _open_section(options: dict[str, Any] | None = None) -> ConfigDict:
     """A section whose values are checked by whatever receives them."""
-    return ConfigDict(options, type_safe=False)
+    return ConfigDict(options, type_safe=False, convert_dict=False)
+
+
+def set_credit(config: ConfigDict, **options: Any) -> None:
+    """Gives options to every estimator that has them, so that swapping estimators is fair."""
+    for name, estimator in credit.ESTIMATORS.items():
+        config.credit[name].update({k: v for k, v in options.items() if k in estimator.defaults})
 
 
 def get_config() -> ConfigDict:
@@ -66,6 +72,8 @@ def get_config() -> ConfigDict:
     config.credit.custom = _open_section()
     for name, estimator in credit.ESTIMATORS.items():
         config.credit[name] = _open_section(dict(estimator.defaults))
+    # The published GRPO runs used this baseline too. The radius goes with the model and the layer.
+    set_credit(config, baseline="steps", radius=0.05)
 
     config.fingerprint = fingerprint = ConfigDict()  # For estimators that cluster states.
     fingerprint.source = "observation"  # Or "prompt" (its last token), or "lexical" (no model).

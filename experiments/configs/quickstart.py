@@ -18,7 +18,7 @@ def get_config() -> ConfigDict:
     config.prompt.update(template="{observation} {task}", history=0, max_tokens=56, think=False)
     config.rollout.update(constrained=True, reply_tokens=8)
     config.fingerprint.layer = -1
-    config.credit.bipace.radius = 0.01
+    base.set_credit(config, radius=0.01)
     config.loss.update(kl=0.0, entropy=0.1)
     config.optimizer.update(learning_rate=5e-4, minibatch=128)
     config.eval.update(episodes=240, every=50)

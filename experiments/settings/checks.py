@@ -42,7 +42,8 @@ def check(config: ConfigDict) -> None:
         if key.startswith("credit.") and key.count(".") > 1:
             continue  # The estimator checks its own options.
         if value is None:
-            if default is not None and key not in _CAN_BE_SWITCHED_OFF:
+            needed = default is not None or key == "credit.schedule_iterations"
+            if needed and key not in _CAN_BE_SWITCHED_OFF:
                 raise ValueError(f"{key} cannot be None")
         elif key in _RULES or type(value) in (int, float):
             holds, wanted = _RULES.get(key, (lambda x: 0 < x < math.inf, "above 0"))

@@ -22,7 +22,7 @@ _LONGEST_NAME = 100
 def differences(stored: ConfigDict, wanted: ConfigDict) -> list[str]:
     """In words, the settings by which `wanted` would give other results than `stored`."""
     # Through JSON, as stored values have been: a tuple there is a list.
-    old, new = (json.loads(json.dumps(flatten(c), default=str)) for c in (stored, wanted))
+    old, new = (json.loads(json.dumps(flatten(c))) for c in (stored, wanted))
     return [
         f"{key}={old.get(key)!r} (now {new.get(key)!r})"
         for key in old | new

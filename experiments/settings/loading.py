@@ -2,7 +2,9 @@
 
 import ast
 import difflib
+import functools
 import inspect
+import json
 import runpy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,13 +20,14 @@ _OPEN_SECTIONS = ("env.options", "credit.custom")  # These take keys that no con
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _EXPERIMENTS = Path(__file__).parent.parent
+_pristine = functools.cache(base.get_config)
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
-    """The values by dotted key."""
+    """The values by dotted key. An option of an open section is one value, even a dict."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, Mapping | ConfigDict):
+        if isinstance(value, Mapping | ConfigDict) and prefix[:-1] not in _OPEN_SECTIONS:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
@@ -71,7 +74,7 @@ def override(config: ConfigDict, flags: Sequence[str]) -> dict[str, Any]:
         if not equals and (not rest or rest[0].startswith("--")):
             raise ValueError(f"{flag} needs a value: {flag}=VALUE")
         keys.append(key := flag.removeprefix(_PREFIX))
-        _assign(config, key, _parse(text if equals else rest.pop(0), _kind(config, key)))
+        _assign(config, key, _parse(text if equals else rest.pop(0), _kind(key)))
     for key in keys:
         if not in_use(config, key):
             raise ValueError(f"{key} has no effect: credit.estimator is {config.credit.estimator}")
@@ -86,13 +89,18 @@ def estimator_section(config: ConfigDict) -> str:
 
 
 def in_use(config: ConfigDict, key: str) -> bool:
-    """False for the options of an estimator other than the chosen one."""
+    """False for the options of other estimators, and for the length of no schedule."""
+    if key == "credit.schedule_iterations":
+        estimator = credit.find_estimator(config.credit.estimator)
+        options = config.credit[estimator_section(config)].to_dict()
+        return estimator.scheduled(options, 0.0) != estimator.scheduled(options, 1.0)
     parts = key.split(".")
     return parts[0] != "credit" or len(parts) < 3 or parts[1] == estimator_section(config)
 
 
-def _kind(config: ConfigDict, key: str) -> type | None:
-    """The type of a key's value, or None where any is taken."""
+def _kind(key: str) -> type | None:
+    """The type of a key's value in the base config, or None where any is taken."""
+    config = _pristine()
     section, _, name = key.rpartition(".")
     if section in _OPEN_SECTIONS:
         return None
@@ -114,10 +122,14 @@ def _parse(text: str, kind: type | None) -> Any:
 
 
 def _assign(config: ConfigDict, key: str, value: Any) -> None:
-    kind = _kind(config, key)
+    kind = _kind(key)
     if kind is float and type(value) is int:
         value = float(value)
     if kind is not None and value is not None and type(value) is not kind:
         raise ValueError(f"{key} must be {_KINDS[kind]}, not {value!r}")
+    try:
+        json.dumps(value)
+    except TypeError as error:
+        raise ValueError(f"{key} is stored as JSON, so it cannot be {value!r}") from error
     section, _, name = key.rpartition(".")
     (config[section] if section else config)[name] = value

@@ -41,16 +41,20 @@ class Checkpoints:
         self._manager.save(iteration, args=ocp.args.Composite(**saves))
 
     def restore(self, like: Mapping[str, Any]) -> dict[str, Any]:
-        """The latest version of these items, each with the structure and sharding of `like`."""
+        """The latest version of these items, each with the structure and sharding of `like`.
+
+        The arrays of `like` are freed first, so that two copies never share the devices.
+        """
         abstract = jax.tree.map(ocp.utils.to_shape_dtype_struct, dict(like))
+        for array in jax.tree.leaves(dict(like)):
+            array.delete()
         loads = {name: ocp.args.StandardRestore(_by_name(tree)) for name, tree in abstract.items()}
         try:
             stored = self._manager.restore(self.latest, args=ocp.args.Composite(**loads))
         except Exception as error:  # Orbax and TensorStore raise many unrelated types.
-            raise ValueError(
-                f"cannot read the checkpoint {self._manager.directory / str(self.latest)}; move it "
-                f"away to use the one before\n{str(error).splitlines()[0][:200]}"
-            ) from error
+            folder = self._manager.directory / str(self.latest)
+            reason = str(error).partition("\n")[0][:300]
+            raise ValueError(f"cannot restore the checkpoint {folder}: {reason}") from error
         return {
             name: jax.tree.unflatten(
                 jax.tree.structure(tree), map(stored[name].get, _by_name(tree))

@@ -1,6 +1,7 @@
 """Metrics and rollout files."""
 
 import io
+import itertools
 import json
 import math
 import os
@@ -32,20 +33,41 @@ def _iteration_of(rollout_file: Path) -> int:
     return int(rollout_file.name.partition("-")[0])
 
 
+def _rollout_files(folder: Path) -> list[Path]:
+    files = folder.rglob("[0-9]" * 6 + "-host*")
+    return [path for path in files if path.name.partition(".")[2] in ("jsonl", "fingerprints.npy")]
+
+
+def _set_aside(workdir: Workdir, first: int) -> Path | None:
+    """Moves what was logged from iteration `first` on to a new folder, if there is any."""
+    logged = workdir.metrics.read_bytes() if workdir.metrics.exists() else b""
+    *whole_lines, _ = logged.split(b"\n")
+    kept = b"".join(line + b"\n" for line in whole_lines if json.loads(line)["iteration"] < first)
+    late = [path for path in _rollout_files(workdir.rollouts) if _iteration_of(path) >= first]
+    if kept == logged and not late:
+        return None
+    folders = (workdir.superseded / str(number) for number in itertools.count(1))
+    folder = next(folder for folder in folders if not folder.exists())
+    folder.mkdir(parents=True)
+    (folder / workdir.metrics.name).write_bytes(logged.removeprefix(kept))
+    for path in late:
+        path.rename(folder / path.name)
+    write_whole(workdir.metrics, kept)
+    return folder
+
+
 class Logs:
-    """Writes from iteration `first` on. What an interrupted run wrote from there is dropped."""
+    """Writes from iteration `first` on.
+
+    Attributes:
+        superseded: Where the lines and files that a run had already written from there went.
+    """
 
     def __init__(self, workdir: Workdir, first: int, max_rollout_mb: float | None) -> None:
         self._workdir = workdir
         self._max_rollout_bytes = math.inf if max_rollout_mb is None else max_rollout_mb * 1e6
-        if workdir.metrics.exists():
-            *whole_lines, _ = workdir.metrics.read_bytes().split(b"\n")
-            kept = [line + b"\n" for line in whole_lines if json.loads(line)["iteration"] < first]
-            write_whole(workdir.metrics, b"".join(kept))
         workdir.rollouts.mkdir(exist_ok=True)
-        for path in self._rollout_files():
-            if _iteration_of(path) >= first:
-                path.unlink()
+        self.superseded = _set_aside(workdir, first)
         self._board = tensorboardX.SummaryWriter(
             str(workdir.tensorboard), purge_step=first, filename_suffix=f".{first}", flush_secs=10
         )
@@ -74,17 +96,14 @@ class Logs:
     def close(self) -> None:
         self._board.close()
 
-    def _rollout_files(self) -> list[Path]:
-        files = self._workdir.rollouts.glob("[0-9]" * 6 + "-host*")
-        return [p for p in files if p.name.partition(".")[2] in ("jsonl", "fingerprints.npy")]
-
     def _bound_disk_use(self) -> None:
         log = self._workdir.worker_log
         if log.exists() and log.stat().st_size > _MAX_WORKER_LOG_BYTES:
             os.truncate(log, 0)
         if self._max_rollout_bytes == math.inf:
             return
-        sizes = {path: path.stat().st_size for path in self._rollout_files()}
+        files = _rollout_files(self._workdir.rollouts) + _rollout_files(self._workdir.superseded)
+        sizes = {path: path.stat().st_size for path in files}
         while sum(sizes.values()) > self._max_rollout_bytes:
             oldest = min(map(_iteration_of, sizes))
             for path in [path for path in sizes if _iteration_of(path) == oldest]:

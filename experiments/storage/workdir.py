@@ -36,6 +36,7 @@ class Workdir:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.rollouts = self.path / "rollouts"
+        self.superseded = self.path / "superseded"
         self.tensorboard = self.path / "tensorboard"
         self.initial_model = self.path / "initial_model"  # Only when it is made from scratch.
         self.worker_log = self.path / "workers.log"
@@ -85,13 +86,21 @@ class Workdir:
 
     def _write(self, config: ConfigDict, hashes: Mapping[str, str]) -> None:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        versions["python"] = platform.python_version()
+        earlier = []
+        if self.has_results:
+            stored = self._read()
+            earlier = stored["earlier_versions"] + [stored["versions"]] * (
+                stored["versions"] != versions
+            )
         manifest = {
             "format": FORMAT,
-            "versions": {"python": platform.python_version(), **versions},
+            "versions": versions,
+            "earlier_versions": earlier,
             "hashes": dict(hashes),
             "config": config.to_dict(),
         }
-        write_whole(self.manifest, (json.dumps(manifest, indent=2, default=str) + "\n").encode())
+        write_whole(self.manifest, (json.dumps(manifest, indent=2) + "\n").encode())
 
     def _read(self) -> dict[str, Any]:
         try:

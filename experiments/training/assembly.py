@@ -17,7 +17,7 @@ from stepcredit.experiments.training import tasks
 from stepcredit.experiments.training.advantages import Method
 from stepcredit.experiments.training.agent import Agent
 from stepcredit.experiments.training.collect import Arena
-from stepcredit.experiments.training.prompts import ACTION_END, Prompter
+from stepcredit.experiments.training.prompts import ACTION_END, THINK_END, Prompter
 from stepcredit.models import scratch, sharding, weights
 from stepcredit.models.sampler import Sampler
 from stepcredit.models.stopping import stop_automaton
@@ -35,6 +35,7 @@ class Plan:
     mesh: Mesh
     train_tasks: Sequence[envs.Task]
     eval_split: Sequence[envs.Task]
+    has_solutions: bool
 
     @property
     def eval_tasks(self) -> list[envs.Task]:
@@ -49,7 +50,8 @@ def plan(config: ConfigDict) -> Plan:
         train, test = (tasks.read_split(env, s) for s in (config.env.split, config.eval.split))
     finally:
         getattr(env, "close", lambda: None)()
-    return Plan(config, prompter, sharding.make_mesh(**config.mesh), train, test)
+    solved = hasattr(env, "solve") or all(task.solution for task in train)
+    return Plan(config, prompter, sharding.make_mesh(**config.mesh), train, test, solved)
 
 
 def check_trainable(plan: Plan, method: Method) -> None:
@@ -59,6 +61,11 @@ def check_trainable(plan: Plan, method: Method) -> None:
         raise ValueError(
             f"the task {min(shared)!r} is in both env.split={config.env.split} and "
             f"eval.split={config.eval.split}; evaluate on tasks that are not trained on"
+        )
+    if config.env.head_start and not plan.has_solutions:
+        raise ValueError(
+            f"env.head_start needs known solutions, and {config.env.name} has tasks with none; "
+            "give them a `solution`, or set env.head_start=None"
         )
     if method.needs("info_gain"):
         lacking = (
@@ -104,10 +111,16 @@ def make_arena(plan: Plan, pool: envs.Pool, folder: Path, layers: Sequence[int] 
     config = plan.config
     arch = weights.read_architecture(folder)
     free_form = not config.rollout.constrained
-    tokenizer = Tokenizer(folder, thinking=config.prompt.think and free_form)
+    thinking = config.prompt.think and free_form
+    tokenizer = Tokenizer(folder, thinking=thinking)
     if tokenizer.size > arch.vocab_size:
         raise ValueError(f"the tokenizer in {folder} has more tokens than the model has rows")
-    stops = stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, [ACTION_END] * free_form)
+    stops = stop_automaton(
+        tokenizer.pieces(),
+        tokenizer.stop_ids,
+        [ACTION_END] if free_form else [],
+        after=THINK_END if thinking else "",
+    )
     sampler = Sampler(
         mesh=plan.mesh,
         automaton=jax.device_put(stops, NamedSharding(plan.mesh, PartitionSpec())),
@@ -120,10 +133,10 @@ def make_arena(plan: Plan, pool: envs.Pool, folder: Path, layers: Sequence[int] 
     return Arena(agent, pool, slots, config.env.max_error_share)
 
 
-def weights_hash(folder: Path) -> str:
-    """Identifies a checkpoint's weights by a megabyte of evenly spread samples of each file."""
+def model_hash(folder: Path) -> str:
+    """Identifies a checkpoint by a megabyte of evenly spread samples of each of its files."""
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in sorted({path for pattern in weights.FILES for path in folder.glob(pattern)}):
         with path.open("rb") as file:
             for offset in np.linspace(0, path.stat().st_size, 256, endpoint=False, dtype=int):
                 file.seek(offset)

@@ -41,6 +41,8 @@ class Arena:
                     self._step(_running(running))
             for episode in _running(batch).values():
                 episode.outcome = envs.Outcome.TRUNCATED
+
+    def check_errors(self, episodes: Sequence[Episode]) -> None:
         errors = [episode.error for episode in episodes if episode.error]
         if len(errors) > self.max_error_share * len(episodes):
             raise ValueError(
@@ -102,12 +104,15 @@ def collect(
         return drawn
 
     groups = draw(0, range(rollout.groups))
-    metrics = summarise([episode for group in groups.values() for episode in group], "train")
+    played = [episode for group in groups.values() for episode in group]
+    arena.check_errors(played)
+    metrics = summarise(played, "train")
     metrics["train/redrawn_groups"] = 0
     for attempt in range(1, rollout.redraws + 1):
         tied = [place for place, group in groups.items() if _tied(group)]
         groups |= draw(attempt, tied)
         metrics["train/redrawn_groups"] += len(tied)
+    arena.check_errors([episode for group in groups.values() for episode in group])
     return list(groups.values()), metrics
 
 

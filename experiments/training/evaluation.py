@@ -26,13 +26,20 @@ def wilson_interval(wins: int, n: int) -> tuple[float, float]:
 def evaluate(
     arena: Arena, model: Decoder, tasks: Sequence[envs.Task], config: ConfigDict
 ) -> tuple[list[Episode], dict[str, Any]]:
-    """Plays each task once from its beginning. Episodes that end in an error are not counted."""
+    """Plays each task once from its beginning.
+
+    Episodes that end in an error are not counted. Long ones are likelier to, so leaving them out
+    could flatter the policy: the interval covers their having all been lost, or all won.
+    """
     episodes = [Episode(task, seed_of(config.seed, "eval", task.id)) for task in tasks]
     horizon = config.eval.horizon or config.env.horizon
     arena.play(model, episodes, horizon=horizon, temperature=config.eval.temperature)
+    arena.check_errors(episodes)
 
     counted = sound(episodes)
-    low, high = wilson_interval(sum(episode.won for episode in counted), len(counted))
+    won, unknown = sum(episode.won for episode in counted), len(episodes) - len(counted)
+    low, _ = wilson_interval(won, len(episodes))
+    _, high = wilson_interval(won + unknown, len(episodes))
     metrics: dict[str, Any] = {
         **summarise(episodes, "eval"),
         "eval/success_low": low,

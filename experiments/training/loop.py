@@ -46,9 +46,11 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
         pool = stack.enter_context(assembly.open_pool(config, workdir.worker_log))
         trainer = Trainer(plan, method, pool, _initial_model(plan, pool, workdir))
         if first:
-            trainer.restore(checkpoints.restore(trainer.state()))
+            trainer.restore(checkpoints)
         logs = Logs(workdir, first, config.log.max_rollout_mb)
         stack.callback(logs.close)
+        if logs.superseded:
+            display.say(f"What was logged after the last checkpoint is now in {logs.superseded}")
         meter = stack.enter_context(Meter())
         order, eval_tasks = TaskOrder(plan.train_tasks, config.seed), plan.eval_tasks
 
@@ -103,7 +105,7 @@ def _initial_model(plan: assembly.Plan, pool: envs.Pool, workdir: Workdir) -> Pa
         if not workdir.has_results:
             assembly.make_scratch_model(plan, pool, folder)
     hashes = {
-        "initial weights": assembly.weights_hash(folder),
+        "model files": assembly.model_hash(folder),
         "training tasks": data_hash(plan.train_tasks),
         "evaluation tasks": data_hash(plan.eval_tasks),
     }

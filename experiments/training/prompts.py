@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from stepcredit import envs
 
-ACTION_END = "</action>"
+THINK_END, ACTION_END = "</think>", "</action>"
 _ACTION = re.compile(r"<action>((?:(?!<action>).)*?)</action>", re.DOTALL)
 _FIELDS = ("format", "task", "history", "observation", "actions")
 
@@ -48,7 +48,8 @@ class Prompter:
 
     def read(self, reply: str) -> tuple[str, bool]:
         """The body of a free-form reply's action tag (or ""), and whether it is well formed."""
-        if not (tag := _ACTION.search(reply)) or not (action := tag[1].strip()):
-            return "", False
         # Only the closing tag is required, because some chat templates write the opening one.
-        return action, not self.think or "</think>" in reply[: tag.start()]
+        _, reasoned, rest = reply.partition(THINK_END)
+        tag = _ACTION.search(rest if reasoned else reply)
+        action = tag[1].strip() if tag else ""
+        return action, bool(action and (reasoned or not self.think))

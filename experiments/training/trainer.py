@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepcredit import credit, envs, models
+from stepcredit.experiments.storage.checkpoints import Checkpoints
 from stepcredit.experiments.training import advantages, assembly, critic, fingerprints, optimizer
 from stepcredit.experiments.training.advantages import Method, Record
 from stepcredit.experiments.training.batches import Example
@@ -94,6 +95,11 @@ class Trainer:
         examples = [Example(s.request, s.reply, a, scale) for s, a, scale in columns if s]
         self.policy, metrics = self.learner.update(self.policy, self.reference, examples, seed)
         if self.head is not None:
+            if "return" not in result.parts:
+                raise ValueError(
+                    f"{self.method.name} needs values, so its Credit must have the critic's target "
+                    "in parts['return']"
+                )
             used = np.array([step is not None for step in steps])
             states = advantages.prompt_states(steps, _VALUE_STATE, self._width)[used]
             returns = np.asarray(result.parts["return"])[used]
@@ -106,7 +112,8 @@ class Trainer:
         items = {"weights": self.policy.weights, "optimizer": self.policy.moments}
         return items if self.head is None else {**items, "critic": self.head}
 
-    def restore(self, items: dict[str, Any]) -> None:
+    def restore(self, checkpoints: Checkpoints) -> None:
+        items = checkpoints.restore(self.state())
         self.policy = optimizer.Trainable(items["weights"], items["optimizer"])
         self.head = items.get("critic")
 

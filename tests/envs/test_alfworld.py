@@ -46,14 +46,14 @@ def test_the_planner_gives_a_head_start(env, data_dir):
 
 
 def test_missing_data_names_the_fix(tmp_path):
-    with pytest.raises(ValueError, match=r"alfworld-download.*env\.data_dir"):
+    with pytest.raises(ValueError, match=r"env\.data_dir.*\n.*alfworld-download"):
         envs.make("alfworld", data_dir=tmp_path)
 
 
 def test_a_missing_extra_names_the_fix(tmp_path, monkeypatch):
     (tmp_path / "train").mkdir()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ValueError, match=r"pip install '\.\[alfworld\]'"):
+    with pytest.raises(ValueError, match="pip install alfworld"):
         envs.make("alfworld", data_dir=tmp_path)
 
 

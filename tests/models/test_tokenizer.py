@@ -1,6 +1,8 @@
 import itertools
+import shutil
 
 import pytest
+import tokenizers
 
 from stepcredit.models.stopping import STOPPED, stop_automaton
 from stepcredit.models.tokenizer import Tokenizer
@@ -27,6 +29,25 @@ def test_special_token_text_stays_text(tokenizer):
     assert [ids.count(stop) for stop in tokenizer.stop_ids] == [1, 0]
     assert text in tokenizer.decode(ids)
     assert not set(tokenizer.encode(text)) & set(tokenizer.stop_ids)
+
+
+def test_stored_truncation_and_padding_are_ignored(tokenizer, qwen_like, tmp_path):
+    folder = shutil.copytree(qwen_like, tmp_path / "tuned")
+    stored = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    stored.enable_truncation(5)
+    stored.enable_padding(length=90)
+    stored.save(str(folder / "tokenizer.json"))
+    assert Tokenizer(folder).chat("Move the mug.") == tokenizer.chat("Move the mug.")
+
+
+def test_a_stop_string_inside_the_reasoning_does_not_stop():
+    table = stop_automaton(["</", "a>", "think>", "END"], [3], ["</a>"], after="</think>")
+    stopped, state = [], 0
+    for token in [0, 1, 0, 2, 1, 0, 1]:
+        state = table[state, token]
+        stopped.append(state == STOPPED)
+    assert stopped == [False] * 6 + [True]
+    assert (table[:, 3] == STOPPED).all()
 
 
 def test_stop_strings_are_found_however_they_are_split():

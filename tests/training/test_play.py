@@ -50,6 +50,8 @@ def scripted(tokenizer, say, **prompt):
         ("<think>so</think><action> go </action>", True, ("go", True)),
         ("so</think>\n<action>go</action>", True, ("go", True)),
         ("<think>I write <action> tags</think><action>go</action>", True, ("go", True)),
+        ("<think><action>a</action>?</think><action>go</action>", True, ("go", True)),
+        ("<think><action>a</action>?</think>", True, ("", False)),
         ("<action>go</action>", False, ("go", True)),
         ("<action>go</action>", True, ("go", False)),
         ("<think>so</think><action>go", True, ("", False)),
@@ -106,7 +108,7 @@ def test_outcomes_stay_distinct_and_errors_earn_no_credit(tokenizer, pool):
 def test_too_many_errors_stop_the_run(tokenizer, pool):
     arena = Arena(scripted(tokenizer, lambda _: "<action>raise</action>"), pool, 4, 0.25)
     with pytest.raises(ValueError, match=r"2 of 2 episodes .* out of order"):
-        arena.play(None, [Episode(TASKS[0], 0), Episode(TASKS[1], 0)], horizon=1, temperature=1)
+        evaluation.evaluate(arena, None, TASKS[:2], base.get_config())
 
 
 def coin(tokenizer):
@@ -142,7 +144,9 @@ def test_evaluation_does_not_depend_on_workers_or_task_order(tokenizer):
     assert sorted(name for name, _ in results) == [task.id for task in TASKS]
     assert (metrics["eval/n"], metrics["eval/errors"]) == (6, 1)
     assert metrics["eval/success"] == sum(outcome == "success" for _, outcome in results) / 6
-    assert metrics["eval/success_low"] < metrics["eval/success"] < metrics["eval/success_high"]
+    won = round(6 * metrics["eval/success"])
+    assert metrics["eval/success_low"] == evaluation.wilson_interval(won, 7)[0]
+    assert metrics["eval/success_high"] == evaluation.wilson_interval(won + 1, 7)[1]
     assert (metrics["eval/split"], metrics["eval/temperature"]) == ("test", 0.4)
     assert metrics["eval/data_hash"] == tasks.data_hash(TASKS) != tasks.data_hash(TASKS[1:])
 

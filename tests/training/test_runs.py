@@ -186,7 +186,7 @@ def test_every_config_key_is_read(tmp_path, monkeypatch):
         return get_item(section, key)
 
     monkeypatch.setattr(ConfigDict, "__getitem__", spy)
-    assert train(tmp_path, "iterations=1") == 0
+    assert train(tmp_path, "iterations=2") == 0
     config = base.get_config()
     unread = [
         key
@@ -227,7 +227,7 @@ def test_changed_weights_are_refused(copy, capsys):
     weights = copy / "initial_model/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert train(copy, "iterations=6") == 2
-    assert "initial weights are no longer" in capsys.readouterr().err
+    assert "model files are no longer" in capsys.readouterr().err
 
 
 def test_changed_data_is_refused(tmp_path, capsys):
@@ -243,6 +243,15 @@ def test_a_finished_run_is_left_alone(copy, capsys):
     assert train(copy, "iterations=2") == 0
     assert "has finished 4 iterations" in capsys.readouterr().out
     assert files(copy) == before
+
+
+def test_a_run_that_lost_its_checkpoints_keeps_its_logs(finished, copy):
+    shutil.rmtree(copy / "checkpoints")
+    assert train(copy, "iterations=1") == 0
+    logged = {Path("metrics.jsonl"): (finished / "metrics.jsonl").read_bytes()}
+    assert files(copy / "superseded/1") == files(finished / "rollouts") | logged
+    assert results(copy)[0] == results(finished)[0]
+    assert len(results(copy)) == 2
 
 
 def test_a_busy_foreign_or_newer_folder_is_refused(copy, capsys):

@@ -7,6 +7,7 @@ import pytest
 from stepcredit.experiments import cli
 from stepcredit.experiments.settings import checks, identity, loading
 from stepcredit.experiments.storage.logs import json_line
+from stepcredit.experiments.storage.workdir import Workdir
 from stepcredit.models import weights
 
 QUICKSTART = "configs/quickstart.py"
@@ -64,6 +65,7 @@ def test_the_published_recipes(size, model, layer, radius):
     assert config.model.path == f"Qwen/Qwen2.5-{model}-Instruct"
     assert (config.fingerprint.layer, config.credit.bipace.radius) == (layer, radius)
     assert (config.optimizer.learning_rate, config.optimizer.minibatch) == (5e-7, 128)
+    assert (config.credit.grpo.baseline, config.credit.gigpo.radius) == ("steps", radius)
     assert (config.rollout.groups, config.rollout.group_size, config.env.horizon) == (16, 8, 50)
 
 
@@ -99,6 +101,24 @@ def test_the_default_work_directory_names_what_changes_results():
     slash, space = (name(QUICKSTART, {"model.path": path}) for path in ("a/b", "a b"))
     assert slash != space
     assert slash.parent == Path("runs")
+
+
+def test_a_stored_config_reads_back_the_same(tmp_path):
+    config = loading.read_config(QUICKSTART)
+    loading.override(config, ["--config.env.options.rewards={'a.b': {'win': (1, 2)}}"])
+    with Workdir(tmp_path).claim(config):
+        stored = Workdir(tmp_path).stored_config()
+    assert stored.env.options.to_dict() == {"rewards": {"a.b": {"win": [1, 2]}}}
+    assert identity.differences(stored, config) == []
+    with pytest.raises(ValueError, match="stored as JSON"):
+        loading.from_values({"env.options.judge": print})
+
+
+@pytest.mark.parametrize(("estimator", "refused"), [("bipace", False), ("planpo", True)])
+def test_a_schedules_length_matters_only_where_there_is_one(estimator, refused):
+    values = {"credit.estimator": estimator}
+    short, long = (loading.from_values(values | {"credit.schedule_iterations": n}) for n in (3, 4))
+    assert bool(identity.differences(short, long)) == refused
 
 
 def test_log_lines_are_strict_json():

@@ -102,7 +102,7 @@ def test_the_gradient_is_that_of_a_plain_loss(qwen_like, devices, changes):
     zeros = optimizer.zeros_like(model, mesh)
     grads, report = learner(mesh, **changes).gradient(model, halved(model), EXAMPLES, zeros)
     loss, expected = plain_gradient(qwen_like)
-    assert report["loss"] == pytest.approx(loss, abs=1e-5)
+    assert report["loss"] == pytest.approx(float(loss), abs=1e-5)
     assert 0 < report["clipped"] < 1
     assert largest_difference(grads, expected) < 1e-5 < optax.tree.norm(expected) / 1e3
 
