@@ -12,15 +12,15 @@ from stepcredit.experiments.configs import base
 
 def get_config() -> ConfigDict:
     config = base.get_config()
-    config.iterations = 300
+    config.iterations = 350
     config.model.update(path=None, dtype="float32")
     config.env.update(name="chores", horizon=15, workers=1)
     config.prompt.update(template="{observation} {task}", history=0, max_tokens=56, think=False)
     config.rollout.update(constrained=True, reply_tokens=8)
     config.fingerprint.layer = -1
     base.set_credit(config, radius=0.01)
-    config.loss.update(kl=0.0, entropy=0.1)
-    config.optimizer.update(learning_rate=5e-4, minibatch=128)
+    config.loss.update(kl=0.0, entropy=0.15)
+    config.optimizer.update(learning_rate=3e-4, minibatch=128)
     config.eval.update(episodes=240, every=50)
     config.checkpoint.every = 50
     config.compute.update(rows=8, row_tokens=64, row_reply_tokens=32, remat=False)
