@@ -58,6 +58,11 @@ class Moody:
         return Turn(f"step {self.count}", self.actions)
 
 
+class Unsolved(Moody):
+    def tasks(self, split):
+        return [Task(split, "Say win.")]
+
+
 def centred_return(rollouts, *, gamma=0.5):
     from stepcredit import credit
 

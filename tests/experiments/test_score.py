@@ -260,3 +260,8 @@ def test_real_chats_score_against_their_tasks_other_trials(score, data_dir):
         rewards = [each["reward"] for each in episodes if each["task_id"] == row["task_id"]]
         assert row["advantage"] == pytest.approx(row["episode_reward"] - np.mean(rewards))
     assert len(result.rows) == sum(m["role"] == "assistant" for e in episodes for m in e["traj"])
+
+
+def test_real_chats_get_a_warning_that_few_steps_have_a_partner(score, data_dir):
+    text = (data_dir / "rollouts" / "taubench_airline_4tasks_x4.json").read_text()
+    assert "warning: few steps have a partner" in score(text, "--estimator=gigpo").err

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -44,6 +45,12 @@ def test_it_scans_a_models_layers(reworded, qwen_like, capsys):
     assert "--config.fingerprint.layer=0 " in capsys.readouterr().out
     assert cli.main([*command, "-9"]) == 2
     assert "there is no layer -9" in capsys.readouterr().err
+
+
+def test_rollouts_too_small_to_show_a_collapse_are_refused(reworded, capsys):
+    Path(reworded).write_text("\n".join(Path(reworded).read_text().splitlines()[:4]))
+    assert cli.main(["calibrate", reworded, "--fingerprint=lexical"]) == 2
+    assert "no group has five distinct fingerprints" in capsys.readouterr().err
 
 
 def test_a_collapsed_setting_is_never_recommended():

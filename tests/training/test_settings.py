@@ -42,6 +42,7 @@ QUICKSTART = "configs/quickstart.py"
         ("--config.eval.split=train", "is in both env.split=train and eval.split=train"),
         ("--config.eval.split=dev", "no split 'dev'"),
         ("--config.env.options.size=3", "unexpected keyword argument 'size'"),
+        ("--config.env.name=tests.custom:Unsolved --config.env.head_start=1", "known solutions"),
         ("--workdir=s3://bucket/run", "local or mounted disk"),
     ],
 )
