@@ -9,6 +9,11 @@ from stepcredit.envs.protocol import Environment
 ENVIRONMENTS = {
     "alfworld": "stepcredit.envs.alfworld:ALFWorld",
     "chores": "stepcredit.envs.chores:Chores",
+    "scienceworld": "stepcredit.envs.scienceworld:ScienceWorld",
+    "search": "stepcredit.envs.search:Search",
+    "sokoban": "stepcredit.envs.sokoban:Sokoban",
+    "textcraft": "stepcredit.envs.textcraft:TextCraft",
+    "webshop": "stepcredit.envs.webshop:WebShop",
 }
 
 

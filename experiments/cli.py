@@ -12,6 +12,10 @@ from typing import NoReturn
 COMMANDS = {
     "train": "train a policy; run it again to resume",
     "eval": "evaluate a trained or an untrained policy",
+    "export": "write a trained policy as a Hugging Face model folder",
+    "data": "download a benchmark's files",
+    "plan": "see whether a config fits a TPU, without one",
+    "audit": "score estimators against the exact policy gradient",
     "score": "add advantages to a file of step records",
     "calibrate": "choose BiPACE's layer and radius for a model",
 }
