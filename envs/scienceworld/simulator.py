@@ -1,0 +1,113 @@
+"""The simulator's Scala interface, in Python terms."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from stepcredit.envs.scienceworld.jvm import JVM
+
+SPLITS = {"train": "getVariationsTrain", "dev": "getVariationsDev", "test": "getVariationsTest"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    """The result of an action. The score is out of 100, and -100 after a fatal mistake."""
+
+    text: str
+    score: int
+    done: bool
+
+    @property
+    def won(self) -> bool:
+        return self.done and self.score == 100
+
+
+class Simulator:
+    """One simulation at a time, in a JVM that others share."""
+
+    def __init__(self, jvm: JVM) -> None:
+        self.jvm = jvm
+        self._globals = jvm.new_globals()
+        with jvm.running(self._globals):
+            self._api = jvm.java.scienceworld.runtime.pythonapi.PythonInterface()
+
+    def start(self, name: str, variation: int, simplifications: str) -> Reply:
+        """Loads a variation and looks around, as the package's `reset` does."""
+        self._load(name, variation, simplifications, gold=False)
+        return self.step("look around")
+
+    def step(self, action: str) -> Reply:
+        with self.jvm.running(self._globals):
+            text = self._api.step(action.encode(errors="replace").decode())  # Lone surrogates.
+            # The simulator catches its own exceptions. They would pass for the agent's mistakes.
+            if self._game.isInErrorState():
+                raise RuntimeError(f"the simulator failed: {self._game.getErrorStateMessage()}")
+            score = round(100 * self._api.getScore())
+            return Reply(text, score, self._api.getCompleted() or score < 0)
+
+    def gold_path(self, name: str, variation: int, simplifications: str) -> list[str]:
+        """What the simulator's own solver did. It may go on after a win, and may not win."""
+        with self.jvm.running(self._globals):
+            # Its random routes are cached, so one path would depend on those found before it.
+            self.jvm.java.scienceworld.goldagent.PathFinder.precomputedExhaustivePaths().clear()
+            self._load(name, variation, simplifications, gold=True)
+            return self.jvm.strings(self._api.getGoldActionSequence())
+
+    def objects(self) -> list[str]:
+        """A name for each thing in sight."""
+        return self._list("getPossibleObjects")
+
+    def valid_actions(self) -> list[str]:
+        return self._list("getValidActionObjectCombinations")
+
+    def _list(self, method: str) -> list[str]:
+        # Choosing names draws random numbers. Looking must not change the course of the episode.
+        with self.jvm.running(self.jvm.new_globals(self._globals.simplifications)):
+            return list(dict.fromkeys(self.jvm.strings(getattr(self._api, method)())))
+
+    def _load(self, name: str, variation: int, simplifications: str, *, gold: bool) -> None:
+        self._globals.simplifications = simplifications
+        with self.jvm.running(self._globals):
+            if error := self._api.load(name, variation, simplifications, gold):
+                raise ValueError(f"scienceworld cannot load {name}, variation {variation}: {error}")
+            self._game = self._api.agentInterface().get()
+            # That holds the objects of every other variation: 95% of a simulation's memory.
+            getattr(self._api, "taskMaker_$eq")(None)
+
+
+class Catalogue:
+    """What can be known of the tasks without a load, which rebuilds all 7,207 variations."""
+
+    def __init__(self, jvm: JVM) -> None:
+        self._jvm = jvm
+        self._globals = jvm.new_globals()
+        with jvm.running(self._globals):
+            self._api = jvm.java.scienceworld.runtime.pythonapi.PythonInterface()
+
+    def templates(self, simplifications: str) -> list[str]:
+        """The forms of the actions, such as "pour OBJ in OBJ"."""
+        with self._jvm.running(self._jvm.new_globals(simplifications)):
+            handler = self._jvm.java.scienceworld.input.ActionDefinitions.mkActionDefinitions()
+            return sorted(handler.getActionExamplesPlainText())
+
+    def descriptions(self, name: str, split: str) -> dict[int, str]:
+        """The task's text in each variation of a split."""
+        with self._jvm.running(self._globals):
+            getattr(self._api, "taskStr_$eq")(name)
+            variations = list(getattr(self._api, SPLITS[split])())
+            tasks = self._set_up(name, variations)
+            return {
+                v: task.description().strip() for v, task in zip(variations, tasks, strict=True)
+            }
+
+    def _set_up(self, name: str, variations: list[int]) -> Iterator[Any]:
+        maker = self._api.taskMaker()
+        if not name.startswith("inclined-plane"):
+            yield from map(maker.getTask(name).get().setupGoals, variations)
+            return
+        # These name their planes in a random order, which is drawn after the house is built.
+        build = self._jvm.java.scienceworld.environments.EnvironmentMaker.mkKitchenEnvironment
+        for variation in variations:
+            self._globals.random.setSeed(variation)
+            house = build(variation)
+            yield maker.doTaskSetup(name, variation, house._1(), house._2())._1().get()

@@ -1,0 +1,85 @@
+"""The `sokoban` environment."""
+
+import hashlib
+from collections.abc import Sequence
+
+from stepcredit.envs.protocol import Outcome, Task, Turn
+from stepcredit.envs.sokoban import levels, text
+from stepcredit.envs.sokoban.board import MOVES
+
+STEP_REWARD = -0.1
+BOX_REWARD = 1.0  # For a box pushed onto a target, and its negative for one pushed off.
+WIN_REWARD = 10.0
+
+_INSTRUCTION = (
+    f"Push every box onto a target. {text.LEGEND} Move one cell with up, down, left or right. "
+    "Walking into a box pushes it, unless a wall or another box is behind it. You cannot pull."
+)
+
+
+class Sokoban:
+    """Generated Sokoban levels, shown as text.
+
+    Args:
+        size: The side of the board, with its outer wall.
+        boxes: The number of boxes.
+        min_moves: The least that a level's shortest solution may take.
+        max_moves: The most. Levels are spread evenly over the lengths between the two.
+        train_levels: The size of the `train` split.
+        test_levels: The size of the `test` split.
+    """
+
+    def __init__(
+        self,
+        *,
+        size: int = 6,
+        boxes: int = 1,
+        min_moves: int = 3,
+        max_moves: int = 10,
+        train_levels: int = 2000,
+        test_levels: int = 200,
+    ) -> None:
+        for name, value, least in [
+            ("size", size, 5),
+            ("boxes", boxes, 1),
+            ("min_moves", min_moves, boxes),
+            ("max_moves", max_moves, min_moves),
+            ("train_levels", train_levels, 1),
+            ("test_levels", test_levels, 1),
+        ]:
+            if not isinstance(value, int) or value < least:
+                raise ValueError(
+                    f"sokoban's {name} must be a whole number of at least {least}, not {value!r}"
+                )
+        self._size, self._boxes = size, boxes
+        self._lengths = range(min_moves, max_moves + 1)
+        self._counts = {"train": train_levels, "test": test_levels}
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        if split not in self._counts:
+            raise ValueError(f"sokoban has no split {split!r}; choose train or test")
+        generated = levels.generate(
+            split, self._counts[split], size=self._size, boxes=self._boxes, lengths=self._lengths
+        )
+        return [_task(text.write(board), solution) for board, solution in generated.items()]
+
+    def reset(self, task: Task) -> Turn:
+        self._board = text.read(task.data)
+        return self._look(0.0)
+
+    def step(self, action: str) -> Turn:
+        before = self._board
+        if (move := action.strip().lower()) in MOVES:
+            self._board = before.after(move)
+        placed = self._board.placed - before.placed
+        return self._look(STEP_REWARD + BOX_REWARD * placed + WIN_REWARD * self._board.solved)
+
+    def _look(self, reward: float) -> Turn:
+        if self._board.solved:
+            return Turn(text.write(self._board), (), reward, Outcome.SUCCESS)
+        return Turn(text.write(self._board), tuple(MOVES), reward)
+
+
+def _task(board: str, solution: levels.Solution) -> Task:
+    name = hashlib.sha256(board.encode()).hexdigest()[:16]
+    return Task(name, _INSTRUCTION, f"{len(solution)}-move", solution=solution, data=board)

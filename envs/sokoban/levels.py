@@ -1,0 +1,95 @@
+"""Random levels whose shortest solution has a chosen length.
+
+A room is drawn, and a breadth-first search runs backwards from its solved positions, pulling
+boxes. A position first reached after n moves cannot be solved in fewer.
+"""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Sequence
+from typing import TypeVar
+
+from stepcredit.envs.sokoban.board import MOVES, Board, Cell
+
+T = TypeVar("T")
+Solution = tuple[str, ...]
+_Position = tuple[Cell, frozenset[Cell]]  # The player and the boxes.
+
+_WALL_SHARE = 0.2  # Of the cells inside the outer wall.
+_TEST_EVERY = 5  # One room in this many belongs to the test split.
+_ATTEMPTS = 20_000  # Rooms drawn for one level before giving up.
+
+
+def generate(
+    split: str, count: int, *, size: int, boxes: int, lengths: Sequence[int]
+) -> dict[Board, Solution]:
+    """Distinct levels with a shortest solution each, taking the `lengths` in turn."""
+    rng = random.Random(split)  # Of its methods, only random() is stable across Python versions.
+    levels: dict[Board, Solution] = {}
+    for length in itertools.islice(itertools.cycle(lengths), count):
+        for _ in range(_ATTEMPTS):
+            floor = _floor(rng, size)
+            targets = frozenset(sorted(sorted(floor), key=lambda _: rng.random())[:boxes])
+            if _split_of(floor, targets) != split:
+                continue
+            if starts := _starts(floor, targets, length) if len(targets) == boxes else ():
+                (player, unplaced), solution = _choice(rng, starts)
+                if (board := Board(size, floor, targets, unplaced, player)) not in levels:
+                    levels[board] = solution
+                    break
+        else:
+            raise ValueError(
+                f"sokoban found no new level of {length} moves after {len(levels)} {split} levels; "
+                f"raise size, lower {split}_levels, or change boxes, min_moves and max_moves"
+            )
+    return levels
+
+
+def _choice(rng: random.Random, options: Sequence[T]) -> T:
+    return options[int(rng.random() * len(options))]
+
+
+def _floor(rng: random.Random, size: int) -> frozenset[Cell]:
+    """The cells that can be walked to from a random one, among random walls."""
+    inside = list(itertools.product(range(1, size - 1), repeat=2))
+    reached = [_choice(rng, inside)]
+    free = {cell for cell in inside if rng.random() >= _WALL_SHARE} - {reached[0]}
+    for row, column in reached:
+        near = free.intersection((row + down, column + right) for down, right in MOVES.values())
+        free -= near
+        reached.extend(near)
+    return frozenset(reached)
+
+
+def _split_of(floor: frozenset[Cell], targets: frozenset[Cell]) -> str:
+    """Depends on the room's shape alone, so no turned, mirrored or shifted copy crosses splits."""
+    shapes = []
+    for vertical, horizontal in itertools.product((1, -1), repeat=2):
+        cells = [(vertical * r, horizontal * c, (r, c) in targets) for r, c in floor]
+        top, left = min(r for r, _, _ in cells), min(c for _, c, _ in cells)
+        shapes.append(sorted((r - top, c - left, target) for r, c, target in cells))
+        shapes.append(sorted((c, r, target) for r, c, target in shapes[-1]))
+    digest = hashlib.sha256(repr(min(shapes)).encode()).digest()
+    return "train" if int.from_bytes(digest) % _TEST_EVERY else "test"
+
+
+def _starts(
+    floor: frozenset[Cell], targets: frozenset[Cell], length: int
+) -> list[tuple[_Position, Solution]]:
+    """The positions that need exactly `length` moves and have no box on a target."""
+    layer: dict[_Position, Solution] = {(cell, targets): () for cell in sorted(floor - targets)}
+    seen = set(layer)
+    for _ in range(length):
+        later, layer = layer, {}
+        for ((row, column), boxes), solution in later.items():
+            for move, (down, right) in MOVES.items():
+                behind, ahead = (row - down, column - right), (row + down, column + right)
+                if behind not in floor or behind in boxes:
+                    continue
+                pulled = boxes - {ahead} | {(row, column)} if ahead in boxes else boxes
+                for position in (behind, boxes), (behind, pulled):
+                    if position not in seen:
+                        seen.add(position)
+                        layer[position] = (move, *solution)
+    return [(position, moves) for position, moves in layer.items() if not position[1] & targets]

@@ -1,0 +1,34 @@
+"""A board as text, and back."""
+
+from stepcredit.envs.sokoban.board import Board, Cell
+
+LEGEND = (
+    "# is a wall, _ is floor, O is a target, X is a box and P is you. "
+    "On a target, a box is * and you are S."
+)
+
+
+def write(board: Board) -> str:
+    """One line for each row. Spaces keep a tokenizer from merging cells."""
+    span = range(board.size)
+    return "\n".join(" ".join(_symbol(board, (row, column)) for column in span) for row in span)
+
+
+def read(text: str) -> Board:
+    """The inverse of `write`."""
+    rows = [line.split() for line in text.splitlines()]
+
+    def cells(symbols: str) -> frozenset[Cell]:
+        return frozenset(
+            (r, c) for r, row in enumerate(rows) for c, cell in enumerate(row) if cell in symbols
+        )
+
+    (player,) = cells("PS")
+    return Board(len(rows), cells("_OX*PS"), cells("O*S"), cells("X*"), player)
+
+
+def _symbol(board: Board, cell: Cell) -> str:
+    if cell not in board.floor:
+        return "#"
+    plain, on_target = "PS" if cell == board.player else "X*" if cell in board.boxes else "_O"
+    return on_target if cell in board.targets else plain

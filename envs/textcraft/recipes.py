@@ -1,0 +1,109 @@
+"""Minecraft's recipe files, read by the rules of the original TextCraft."""
+
+import dataclasses
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """`count` of `item` from `inputs`. As text, it is the command that crafts it."""
+
+    item: str
+    count: int
+    inputs: tuple[tuple[str, int], ...]  # Names and counts.
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{count} {name}" for name, count in self.inputs)
+        return f"craft {self.count} {self.item} using {inputs}"
+
+
+class Cookbook:
+    """The crafting-table recipes in a folder.
+
+    A name is an item, or a generic ingredient such as "planks", which stands for any one item of
+    that group. One that nothing crafts is raw, and can be fetched. That includes generic
+    ingredients with no known members, such as "oak logs".
+
+    Attributes:
+        recipes: The ways to craft each item that has any.
+        raw: The names that can be fetched.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.recipes: dict[str, list[Recipe]] = {}
+        self._groups: dict[str, list[str]] = {}
+        names: set[str] = set()
+        for path in sorted(folder.glob("*.json")):
+            record = json.loads(path.read_bytes())
+            if recipe := _parse(record):
+                names.update([recipe.item], dict(recipe.inputs))
+                if not self._runs_backwards(recipe):
+                    self._add(recipe, _name(record.get("group", recipe.item)))
+        self.raw = frozenset(name for name in names if not self.ways(name))
+
+    def ways(self, name: str) -> list[Recipe]:
+        """The recipes that give an item, or any member of a group."""
+        return [recipe for item in self._members(name) for recipe in self.recipes.get(item, ())]
+
+    def concrete(self, recipe: Recipe) -> Iterator[Recipe]:
+        """The recipe with every choice of items for its generic ingredients."""
+        choices = [[(item, n) for item in self._members(name)] for name, n in recipe.inputs]
+        for inputs in itertools.product(*choices):
+            yield Recipe(recipe.item, recipe.count, inputs)
+
+    def tree(self, name: str) -> list[Recipe]:
+        """Every recipe that can take part in making `name`, once each."""
+        found = self.ways(name)
+        for recipe in found:
+            for ingredient, _ in recipe.inputs:
+                found += [way for way in self.ways(ingredient) if way not in found]
+        return found
+
+    def depth(self, name: str) -> int:
+        """The fewest levels of crafting between raw things and `name`."""
+        return min(
+            (1 + max(self.depth(part) for part, _ in way.inputs) for way in self.ways(name)),
+            default=0,
+        )
+
+    def _members(self, name: str) -> list[str]:
+        return self._groups.get(name, [name])
+
+    def _runs_backwards(self, recipe: Recipe) -> bool:
+        """Whether it unpacks a block, or closes a cycle with the recipes of earlier files."""
+        ingredients = [name for name, _ in recipe.inputs]
+        if len(ingredients) == 1 and ingredients[0].endswith(" block"):
+            return True
+        earlier = (way for name in ingredients for way in self.tree(name))
+        return any(recipe.item in dict(way.inputs) for way in earlier)
+
+    def _add(self, recipe: Recipe, group: str) -> None:
+        if recipe not in self.recipes.setdefault(recipe.item, []):
+            self.recipes[recipe.item].append(recipe)
+        if recipe.item not in self._groups.setdefault(group, []):
+            self._groups[group].append(recipe.item)
+
+
+def _parse(record: Mapping[str, Any]) -> Recipe | None:
+    """None for smelting, stonecutting and the like."""
+    slots: Iterable[Any]
+    if record["type"] == "minecraft:crafting_shaped":
+        pattern = "".join(record["pattern"])
+        slots = [slot for key, slot in record["key"].items() for _ in range(pattern.count(key))]
+    elif record["type"] == "minecraft:crafting_shapeless":
+        slots = record["ingredients"]
+    else:
+        return None
+    firsts = (slot[0] if isinstance(slot, list) else slot for slot in slots)  # Of alternatives.
+    inputs = Counter(_name(slot.get("item") or slot["tag"]) for slot in firsts)
+    result = record["result"]
+    return Recipe(_name(result["item"]), result.get("count", 1), tuple(inputs.items()))
+
+
+def _name(identifier: str) -> str:
+    return identifier.removeprefix("minecraft:").replace("_", " ")
