@@ -1,0 +1,160 @@
+"""The `alfworld` environment: its splits, and its turns from either engine."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from stepcredit.envs import files
+from stepcredit.envs.alfworld import native
+from stepcredit.envs.alfworld.facts import Row
+from stepcredit.envs.alfworld.upstream import Upstream
+from stepcredit.envs.protocol import Outcome, Task, Turn
+
+WIN_REWARD = 10.0
+
+# Each split is the first of these folders that has games.
+_SPLITS = {
+    "train": ("train", "valid_train"),
+    "test": ("valid_seen",),
+    "valid_train": ("valid_train",),
+    "valid_seen": ("valid_seen",),
+    "valid_unseen": ("valid_unseen",),
+}
+_INSTRUCTION = re.compile(r'Your task is to: ([^"]*)"')
+_QUALITIES = {"isclean": "clean", "iscool": "cool", "ishot": "hot", "issliced": "sliced"}
+
+
+class Engine(Protocol):
+    """Plays a game file. The last four methods are about the current state."""
+
+    def reset(self, path: Path) -> str: ...
+
+    def step(self, command: str) -> str: ...
+
+    def commands(self) -> Sequence[str]: ...
+
+    def won(self) -> bool: ...
+
+    def facts(self, predicate: str) -> Iterable[Row]:
+        """The rows of which a predicate is true, with objects named as the player knows them."""
+        ...
+
+    def solve(self) -> Sequence[str]:
+        """Commands that win from here, or none."""
+        ...
+
+
+_ENGINES: dict[str, type[Engine]] = {"native": native.Native, "textworld": Upstream}
+
+
+class ALFWorld:
+    """Household tasks in text.
+
+    Args:
+        data_dir: The folder that holds `json_2.1.1`. By default it is the one that
+            `stepcredit data alfworld` fills, or else `$ALFWORLD_DATA`, or else `~/.cache/alfworld`.
+        engine: `native`, or `textworld` for the `alfworld` package. They give the same text.
+        show_state: Ends each observation, and so each anchor, with a line that says where the
+            agent is and what it holds.
+    """
+
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str] | None = None,
+        engine: str = "native",
+        show_state: bool = False,
+    ) -> None:
+        if engine not in _ENGINES:
+            raise ValueError(f"ALFWorld has no engine {engine!r}; choose {' or '.join(_ENGINES)}")
+        if not isinstance(show_state, bool):
+            raise ValueError(f"ALFWorld's show_state must be True or False, not {show_state!r}")
+        self._root = _find_games(data_dir)
+        self._engine = _ENGINES[engine]()
+        self._show_state = show_state
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        if split not in _SPLITS:
+            raise ValueError(f"ALFWorld has no split {split!r}; choose from {', '.join(_SPLITS)}")
+        for name in _SPLITS[split]:
+            # Like upstream, leave out the games that slice or carry receptacles.
+            paths = sorted((self._root / name).glob("*/*/game.tw-pddl"))
+            paths = [path for path in paths if not re.search("movable|Sliced", path.parts[-3])]
+            if tasks := [task for path in paths if (task := self._read(path))]:
+                if isinstance(self._engine, native.Native):
+                    native.load(self._path(tasks[0]))  # Refuse unsupported rules before training.
+                return tasks
+        raise ValueError(
+            f"no solvable ALFWorld games in {self._root / _SPLITS[split][0]}; "
+            "run `stepcredit data alfworld`"
+        )
+
+    def reset(self, task: Task) -> Turn:
+        return self._turn(self._engine.reset(self._path(task)))
+
+    def step(self, action: str) -> Turn:
+        return self._turn(self._engine.step(action))
+
+    def solve(self, task: Task) -> Sequence[str]:
+        """Winning actions from the engine's planner, or none. It ends the episode under way."""
+        self._engine.reset(self._path(task))
+        return tuple(self._engine.solve())
+
+    def _path(self, task: Task) -> Path:
+        return self._root / task.id / "game.tw-pddl"
+
+    def _read(self, path: Path) -> Task | None:
+        content = path.read_bytes()
+        try:
+            game = json.loads(content)
+            if not game.get("solvable"):
+                return None
+            instruction = _INSTRUCTION.findall(game["grammar"])[0]
+        except (ValueError, LookupError, AttributeError, TypeError) as error:
+            raise ValueError(f"{path} is not an ALFWorld game; download it again") from error
+        return Task(
+            id=path.parent.relative_to(self._root).as_posix(),
+            instruction=instruction,
+            type=path.parts[-3].partition("-")[0],
+            data=hashlib.sha256(content).hexdigest(),  # So that the data's hash covers the game.
+        )
+
+    def _turn(self, observation: str) -> Turn:
+        if self._show_state:
+            observation += "\n" + _describe(self._engine)
+        actions = [action for action in self._engine.commands() if action != "help"]
+        if self._engine.won():
+            return Turn(observation, actions, WIN_REWARD, Outcome.SUCCESS)
+        return Turn(observation, actions)
+
+
+def _find_games(data_dir: str | os.PathLike[str] | None) -> Path:
+    folders = [files.data_folder("alfworld", data_dir)]
+    if not data_dir:  # Then look where `alfworld-download` puts them, too.
+        others = (os.environ.get("ALFWORLD_DATA"), "~/.cache/alfworld")
+        folders += [Path(other).expanduser() for other in others if other]
+    for folder in folders:
+        for root in (folder / "json_2.1.1", folder):
+            if any((root / name).is_dir() for names in _SPLITS.values() for name in names):
+                return root.resolve()
+    raise ValueError(
+        f"no ALFWorld games in {' or '.join(map(str, folders))}\n"
+        "Run `stepcredit data alfworld`, or set env.data_dir to the folder that holds json_2.1.1."
+    )
+
+
+def _describe(engine: Engine) -> str:
+    """Where the agent is, by the receptacles in its reach, and what it holds."""
+    here = {place for _, place in engine.facts("atlocation")}
+    near = sorted(name for name, place in engine.facts("receptacleatlocation") if place in here)
+    held = []
+    for _, thing in sorted(engine.facts("holds")):
+        qualities = [word for name, word in _QUALITIES.items() if (thing,) in engine.facts(name)]
+        held.append(f"{thing} ({', '.join(qualities)})" if qualities else thing)
+    return (
+        f"Location: {', '.join(near) or 'middle of the room'}. "
+        f"Holding: {', '.join(held) or 'nothing'}."
+    )
