@@ -39,8 +39,8 @@ class Embedded:
         files.require("search", "bm25s", "Stemmer")
         if not corpus.is_file():
             raise ValueError(
-                f"there is no corpus at {corpus}; {data.FETCH}\n"
-                "To use a server instead, set the options retriever and url"
+                f"there is no corpus at {corpus}; put one there, or set the options retriever and "
+                "url to use a server\n`stepcredit data search --full` fetches all of Wikipedia"
             )
         self._corpus = corpus
 

@@ -226,7 +226,7 @@ def test_a_bad_line_is_named(make, folder, name, line, message):
 
 def test_a_missing_corpus_or_extra(make, folder, monkeypatch):
     (folder / "corpus.jsonl").unlink()
-    with pytest.raises(ValueError, match=r"no corpus.*stepcredit data search"):
+    with pytest.raises(ValueError, match=r"no corpus.*\n`stepcredit data search --full"):
         make()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match=r"\[search\]"):

@@ -1,0 +1,142 @@
+"""The products, streamed once from WebShop's own files into a search index."""
+
+import dataclasses
+import functools
+import random
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stepcredit.envs import bm25, files
+
+FETCH = "set env.data_dir, or run `stepcredit data webshop`"
+_SUFFIXES = {"small": "_1000", "full": ""}
+_RESULTS = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """One item for sale.
+
+    Attributes:
+        row: Its place in the catalogue.
+        prices: One price, or the two ends of a range.
+        options: The values on offer for each of its options, such as "color".
+        attributes: Phrases mined from its text. The agent never sees them.
+        query: The search by which it was scraped.
+        department: One of five, such as "beauty".
+        categories: Its path in the shop's tree.
+        request: The opening of its synthetic goals, or "" where it has none.
+        requested: The attributes that they ask for.
+    """
+
+    row: int
+    asin: str
+    title: str
+    description: str
+    bullets: list[str]
+    prices: list[float]
+    options: dict[str, list[str]]
+    attributes: list[str]
+    query: str
+    department: str
+    categories: list[str]
+    request: str
+    requested: list[str]
+
+    def price(self, seed: int) -> float:
+        """What it costs. Pages show a range, and the price is drawn from it."""
+        return random.Random(f"price {seed} {self.asin}").uniform(self.prices[0], self.prices[-1])
+
+
+class Catalogue:
+    """The products by row. The first use opens the index, or builds it."""
+
+    def __init__(self, root: Path, size: str) -> None:
+        if size not in _SUFFIXES:
+            raise ValueError(f"catalogue must be small or full, not {size!r}")
+        names = ("items_shuffle", "items_ins_v2")
+        self._paths = [root / f"{name}{_SUFFIXES[size]}.json" for name in names]
+        for path in self._paths:
+            if not path.is_file():
+                fetch = FETCH.replace("webshop", "webshop --full") if size == "full" else FETCH
+                raise ValueError(f"WebShop's {size} catalogue needs {path}; {fetch}")
+        files.require("webshop", "bm25s", "ijson", "rapidfuzz", "Stemmer")
+
+    def search(self, query: str) -> list[int]:
+        return self._index.search(query, _RESULTS)
+
+    def __getitem__(self, row: int) -> Product:
+        return Product(**self._index[row])
+
+    def __iter__(self) -> Iterator[Product]:
+        return (Product(**record) for record in self._index)
+
+    @functools.cached_property
+    def _index(self) -> bm25.Index:
+        return bm25.load("webshop", self._paths, lambda: _read(*self._paths))
+
+
+def _searchable(product: Product) -> str:
+    options = (f"{name}: {', '.join(values)}" for name, values in product.options.items())
+    return " ".join([product.title, product.description, *product.bullets[:1], *options])
+
+
+def _read(items: Path, annotations: Path) -> bm25.Documents:
+    import ijson
+
+    mined = dict(_stream(annotations, ijson.kvitems, ""))
+    if not mined:
+        raise ValueError(f"{annotations} does not map products to their attributes; {FETCH}")
+    seen = set[str]()
+    for number, item in enumerate(_stream(items, ijson.items, "item"), 1):
+        try:
+            asin = item["asin"]
+            if asin == "nan" or len(asin) > 10 or asin in seen:  # The scrape's debris.
+                continue
+            product = _product(item, mined.pop(asin, {}), row=len(seen))
+            text = _searchable(product)
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"{items}: product {number} is not in WebShop's format ({error!r}); {FETCH}"
+            ) from error
+        seen.add(asin)
+        yield text, vars(product)
+
+
+def _stream(path: Path, parse: Any, prefix: str) -> Iterator[Any]:
+    import ijson
+
+    try:
+        with path.open("rb") as file:
+            yield from parse(file, prefix)
+    except (ijson.JSONError, UnicodeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{path} is not complete JSON in UTF-8 ({cause}); {FETCH}") from error
+
+
+def _product(item: dict[str, Any], mined: dict[str, Any], row: int) -> Product:
+    bullets = item["small_description"] or ""
+    first, *rest = (item.get("pricing") or "$100").split("$")[1:3]
+    return Product(
+        row=row,
+        asin=item["asin"],
+        title=item["name"] or "",
+        description=item["full_description"] or "",
+        bullets=bullets if isinstance(bullets, list) else [bullets],
+        prices=[float(re.sub(r"[^\d.]", "", amount)) for amount in (first, *rest)],
+        options={
+            name.lower(): [
+                choice["value"].strip().replace("/", " | ").lower() for choice in choices
+            ]
+            for name, choices in (item["customization_options"] or {}).items()
+            if choices is not None
+        },
+        attributes=mined.get("attributes", []),
+        query=item["query"].lower().strip(),
+        department=item["category"],
+        categories=[name.strip() for name in item["product_category"].split("›")],
+        request=mined.get("instruction") or "",
+        requested=mined.get("instruction_attributes") or [],
+    )
