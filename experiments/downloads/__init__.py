@@ -1,0 +1,1 @@
+"""Fetches the benchmarks' official files: `sources` lists them, and `folder` puts them in place."""

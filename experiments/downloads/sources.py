@@ -1,0 +1,65 @@
+"""Where each benchmark's official files are, and what they are called in its folder."""
+
+import dataclasses
+import os
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One file or folder of a benchmark."""
+
+    path: str  # Inside the benchmark's folder.
+    url: str
+    member: str | None = None  # Where `url` is a zip archive: the file or folder to take from it.
+    by_hand: bool = False  # The host serves browsers only.
+
+
+# The archive that the download script of alfworld 0.4.2 names. Its games say `move X to Y`.
+_ALFWORLD = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
+
+# From WebShop's setup.sh.
+_DRIVE = "https://drive.google.com/uc?id="
+_WEBSHOP = {
+    "items_shuffle_1000.json": "1EgHdxQ_YxqIQlvvq5iKlCrkEKR6-j0Ib",
+    "items_ins_v2_1000.json": "1IduG0xl544V_A_jv3tHXC0kyFi7PnyBu",
+}
+_WEBSHOP_FULL = {
+    "items_shuffle.json": "1A2whVgOO0euk5O13n2iYDM0bQRkkRduB",
+    "items_ins_v2.json": "1s2j6NgHljiZzQNL3veZaAiyW_qDEgBNi",
+    "items_human_ins.json": "14Kb5SPBk_jfdLZ_CDBNitW98QLDlKR5O",
+}
+
+# Every split that FlashRAG has of each set.
+_QUESTIONS = {
+    "nq": ("train", "dev", "test"),
+    "triviaqa": ("train", "dev", "test"),
+    "popqa": ("test",),
+    "hotpotqa": ("train", "dev"),
+    "2wikimultihopqa": ("train", "dev"),
+    "musique": ("train", "dev"),
+    "bamboogle": ("test",),
+}
+
+
+def _alfworld(full: bool) -> list[Source]:
+    return [Source("json_2.1.1", _ALFWORLD, member="json_2.1.1")]
+
+
+def _webshop(full: bool) -> list[Source]:
+    files = _WEBSHOP | _WEBSHOP_FULL if full else _WEBSHOP
+    return [Source(name, _DRIVE + key, by_hand=True) for name, key in files.items()]
+
+
+def _search(full: bool) -> list[Source]:
+    hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    root = f"{hub}/datasets/RUC-NLPIR/FlashRAG_datasets/resolve/main"
+    paths = [f"{name}/{split}.jsonl" for name, splits in _QUESTIONS.items() for split in splits]
+    sources = [Source(path, f"{root}/{path}") for path in paths]
+    if full:
+        archive = f"{root}/retrieval-corpus/wiki18_100w.zip"
+        sources.append(Source("corpus.jsonl", archive, member="wiki18_100w.jsonl"))
+    return sources
+
+
+# By environment, given whether the very large files are wanted. The others need no data.
+SOURCES = {"alfworld": _alfworld, "search": _search, "webshop": _webshop}
