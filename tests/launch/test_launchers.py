@@ -1,0 +1,237 @@
+"""The three launchers, end to end against the stand-ins of stand_in.py."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+WHERE = {"tpu": ["--zone=z"], "gke": ["--cluster=c", "--zone=z"], "slurm": []}
+SIZE = {"tpu": [], "gke": ["--tpu-type=v6e-16"], "slurm": ["--nodes=2", "--cpus-per-task=8"]}
+TRAINER = ["--config=configs/a.py:7b", "--workdir=gs://bucket/a run"]
+AWKWARD = [
+    "--config.a=two  spaces",
+    "--config.b={'it': \"is\"}",
+    "--config.c=$HOME $(date) `date` \\n %TPU% * ; & # !",
+    "--config.d=one\ntwo: A²\n",
+    "",
+    "--",
+    "--dry-run",
+]
+each = pytest.mark.parametrize("script", WHERE)
+
+
+def start(world, script, *flags, options=()):
+    words = [*WHERE[script], *SIZE[script], *options, "--", *TRAINER, *flags]
+    return world.launch(script, "start", "name", *words)
+
+
+def start_in_background(world, script, act="wait"):
+    result = start(world, script, f"--config.act={act}", options=["--detach"])
+    assert result.returncode == 0, result.stderr
+    world.wait_for_trainers()
+
+
+def then(world, script, action, *options):
+    return world.launch(script, action, "name", *WHERE[script], *options)
+
+
+def test_shellcheck():
+    if not shutil.which("shellcheck"):
+        pytest.skip("needs shellcheck")
+    subprocess.run(["shellcheck", "-x", *ROOT.glob("launch/**/*.sh")], cwd=ROOT, check=True)
+
+
+@each
+def test_start_ships_installs_trains_and_follows(world, script):
+    result = start(world, script, *AWKWARD, options=["--extras=wandb"])
+    assert result.returncode == 0, result.stderr
+    flags = [*TRAINER, *AWKWARD, "--distributed"]
+    trainers = world.calls("trainer")
+    assert sorted(call["host"] for call in trainers) == ["host0", "host1"]
+    for call in trainers:
+        assert call["flags"] == flags
+        assert result.stdout.count(f"iteration 1 on {call['host']}\n") == 1
+        assert "-new config.py" in call["files"]
+        assert not [file for file in call["files"] if re.match(r"ignored|\.git/", file)]
+
+    extras, installs = ("cuda,wandb", 1) if script == "slurm" else ("tpu,wandb", 2)
+    uv = [call["arguments"] for call in world.calls("uv")]
+    assert sum(">=3.11,<3.13" in words for words in uv) == installs
+    assert sum(f".[{extras}]" in words for words in uv) == installs
+    prepared = ["launch/lib/prepare.py", extras, *flags]
+    assert sum(call["arguments"] == prepared for call in world.calls("python")) == installs
+    assert not list(world.folder.glob("tmp.*"))
+
+
+@each
+def test_stop_signals_each_trainer_alone_and_waits_until_it_has_saved(world, script):
+    start_in_background(world, script)
+    result = then(world, script, "stop")
+    assert result.returncode == 0, result.stderr
+    saved = [(call["signals"], call["worker_lives"]) for call in world.calls("saved")]
+    assert saved == [(1, True), (1, True)]
+    if script != "gke":  # There the log goes with the pods.
+        logs = then(world, script, "logs")
+        assert logs.returncode == 143
+        assert logs.stdout.count("the trainer exited with status 143") == 2
+
+
+@pytest.mark.parametrize("script", ["tpu", "slurm"])
+def test_a_second_start_waits_its_turn_and_reuses_the_environment(world, script):
+    start_in_background(world, script)
+    (world.clone / "later.py").touch()
+    refused = start(world, script)
+    assert (refused.returncode, "already" in refused.stderr) == (2, True)
+    assert len(list(world.folder.rglob("later.py"))) == 1
+
+    then(world, script, "stop")
+    (world.clone / "-new config.py").unlink()
+    before = len(world.calls("python3")), len(world.calls("uv"))
+    assert start(world, script).returncode == 0
+    assert (len(world.calls("python3")), len(world.calls("uv"))) == (before[0], before[1] * 3 // 2)
+    files = world.calls("trainer")[-1]["files"]
+    assert "later.py" in files
+    assert "-new config.py" not in files
+
+
+@pytest.mark.parametrize("script", ["tpu", "slurm"])
+def test_a_run_that_does_not_save_in_time_is_killed(world, script):
+    start_in_background(world, script, act="hang")
+    result = then(world, script, "stop", "--grace=1")
+    assert result.returncode == 1
+    assert "last checkpoint" in result.stderr
+    assert then(world, script, "logs").returncode != 0
+    assert not world.calls("saved")
+
+
+@pytest.mark.parametrize("script", ["tpu", "slurm"])
+def test_one_hosts_failure_is_the_launchers(world, script):
+    assert start(world, script, "--config.act=fail-host1").returncode == 3
+
+
+@each
+def test_logs_of_a_run_that_never_began(world, script):
+    result = then(world, script, "logs")
+    assert result.returncode != 0
+    assert re.search("no run was started|no job named|not found", result.stderr)
+
+
+def test_no_tpu_worker_starts_unless_all_are_ready(world):
+    assert start(world, "tpu", "--config.act=unready-host1").returncode == 2
+    assert not world.calls("trainer")
+    assert "nothing is running" in then(world, "tpu", "stop").stdout
+
+
+def test_a_tpu_takes_variables_and_gcloud_flags(world):
+    options = ["--env=SECRET=a 'b'=c", "--tunnel-through-iap"]
+    assert start(world, "tpu", options=options).returncode == 0
+    assert [call["secret"] for call in world.calls("trainer")] == ["a 'b'=c"] * 2
+    for call in world.calls("gcloud"):
+        assert {"alpha", "--zone=z", "--worker=all"} <= set(call["arguments"])
+        assert "SECRET" not in str(call["arguments"])
+    assert "host0" not in then(world, "tpu", "logs", "--worker=1").stdout
+
+
+@pytest.mark.parametrize(("hosts", "status"), [(1, 0), (2, 2)])
+def test_a_home_folder_serves_one_tpu_host_only(world, hosts, status):
+    world.hosts = hosts
+    assert start(world, "tpu", "--workdir", "~/run").returncode == status
+
+
+def test_gke_gives_pods_time_to_save_and_follows_them_in_their_namespace(world):
+    assert start(world, "gke", options=["--grace=77", "--namespace=lab"]).returncode == 0
+    assert "--termination-grace-period-seconds=77" in world.calls("xpk")[0]["arguments"]
+    assert all("--namespace=lab" in call["arguments"] for call in world.calls("kubectl"))
+    assert "iteration 1 on host1" in then(world, "gke", "logs").stdout
+
+
+def test_slurm_warns_a_job_before_its_limit_and_gives_tasks_their_cpus(world):
+    assert start(world, "slurm", options=["--grace=77"]).returncode == 0
+    assert {"--signal=USR1@77", "--nodes=2"} <= set(world.calls("sbatch")[0]["arguments"])
+    assert {"--cpus-per-task=8", "--ntasks-per-node=1"} <= set(world.calls("srun")[0]["arguments"])
+
+
+def test_a_queued_slurm_job_is_cancelled(world):
+    (world.folder / "pending").touch()
+    start(world, "slurm", options=["--detach"])
+    assert then(world, "slurm", "stop").returncode == 0
+    assert [call["arguments"] for call in world.calls("scancel")] == [["4242"]]
+    assert "cancelled" in then(world, "slurm", "logs").stderr
+
+
+@each
+def test_a_dry_run_touches_nothing_and_needs_no_tool(world, script):
+    for name in ("gcloud", "xpk", "kubectl", "sbatch", "squeue", "scancel"):
+        (world.bin / name).unlink()
+    before = set(world.folder.rglob("*"))
+    result = start(world, script, *AWKWARD[:3], options=["--dry-run"])
+    (line,) = re.findall(r"^#   python experiments/run.py (.*)", result.stdout, re.MULTILINE)
+    assert shlex.split(line) == [*TRAINER, *AWKWARD[:3], "--distributed"]
+    for done in (
+        result,
+        *(then(world, script, action, "--dry-run") for action in ("logs", "stop")),
+    ):
+        assert (done.returncode, done.stderr) == (0, "")
+        assert re.search("^(gcloud|xpk|squeue|scancel) ", done.stdout, re.MULTILINE)
+    assert set(world.folder.rglob("*")) == before
+    assert "is not installed" in start(world, script).stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "tool"), [("tpu", "gcloud"), ("gke", "xpk"), ("slurm", "sbatch")]
+)
+def test_a_dry_run_prints_what_a_real_run_does(world, script, tool):
+    def steady(words):
+        return [re.sub(r"/tmp\.\w+", "", word) for word in words]
+
+    lines = start(world, script, options=["--dry-run"]).stdout.splitlines()
+    printed = [steady(shlex.split(line)[1:]) for line in lines if line.startswith(f"{tool} ")]
+    start(world, script)
+    assert printed == [steady(call["arguments"]) for call in world.calls(tool)] != []
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("tpu", "give start, logs or stop"),
+        ("tpu begin name", "give start, logs or stop"),
+        ("tpu stop name --zone z", "write a flag as --flag=value"),
+        ("tpu stop name --worker=1", "every worker"),
+        ("tpu stop name --grace=soon", "number of seconds"),
+        ("tpu start name --config=a.py", "goes after --"),
+        ("tpu start name", "give the trainer's flags"),
+        ("tpu start name -- --config=a.py", "give --workdir"),
+        ("tpu start name --env=KEY -- --config=a.py --workdir=/a", "NAME=VALUE"),
+        ("slurm start name -- --config=a.py --workdir=runs/a", "each start replaces"),
+        ("slurm stop ../..", "a name has"),
+        ("gke stop name", "give --cluster"),
+        ("gke start name --cluster=c -- --config=a.py --workdir=~/a", "gs://"),
+    ],
+)
+def test_mistakes(world, command, message):
+    result = world.launch(*command.split())
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert message in result.stderr
+    assert not world.calls()
+
+
+@each
+def test_help(world, script):
+    result = world.launch(script, "--help")
+    assert result.returncode == 0
+    assert f"launch/{script}.sh start" in result.stdout
+
+
+def test_the_docs_commands_run(world):
+    page = (ROOT / "docs/launch.md").read_text("utf-8").replace("\\\n", "")
+    commands = re.findall(r"^ *launch/(\w+)\.sh (start .*)", page, re.MULTILINE)
+    assert {script for script, _ in commands} == set(WHERE)
+    for script, words in commands:
+        world.hosts = 1
+        words = shlex.split(words.replace("$PWD", "/shared"), comments=True)
+        result = world.launch(script, *words)
+        assert result.returncode == 0, result.stderr
