@@ -26,7 +26,6 @@ from stepcredit.envs import files
 
 Documents = Iterable[tuple[str, Any]]  # The text to search, and a JSON value to keep with it.
 
-_FORMAT = 1  # Raise it when the analysis below or any caller's records change.
 _MAX_QUERY_TERMS = 1024  # Lucene's limit too. It bounds the cost of a runaway reply.
 # As in Unicode's word boundaries, "u.s.a", "o'clock" and "1,000.5" are one word each.
 _WORD = re.compile(r"\w+(?:(?:(?<=[^\W\d])['’.:](?=[^\W\d])|(?<=\d)['’.,;](?=\d))\w+)*")
@@ -64,16 +63,17 @@ class Index:
         return (json.loads(record) for (record,) in rows)
 
 
-def load(name: str, sources: Sequence[Path], read: Callable[[], Documents]) -> Index:
+def load(name: str, sources: Sequence[Path], read: Callable[[], Documents], code: str) -> Index:
     """Opens the cached index of `sources`, first building it from `read()` if there is none.
 
     One process builds while the others wait. A source whose size or time has changed gets a new
-    index.
+    index, and so does an edit to this file or to `code`, the file that makes the documents.
     """
     stamps = [
         (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources
     ]
-    key = hashlib.sha256(repr((_FORMAT, stamps)).encode()).hexdigest()[:16]
+    programs = [Path(file).read_bytes() for file in (__file__, code)]
+    key = hashlib.sha256(repr((stamps, programs)).encode()).hexdigest()[:16]
     folder = files.cache_dir().resolve() / "indexes" / f"{name}-{key}"
     try:
         if not folder.is_dir():

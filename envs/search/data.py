@@ -1,6 +1,7 @@
 """FlashRAG's files: `<data set>/<split>.jsonl` for questions, and `corpus.jsonl`."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,19 +53,23 @@ def _file(folder: Path, split: str) -> Path | None:
 
 
 def _tasks(path: Path) -> list[Task]:
-    tasks = []
+    tasks, unanswered = [], 0
     for number, record in _records(path):
         question, answers = record.get("question"), record.get("golden_answers")
         if not isinstance(question, str) or not question.strip():
             raise ValueError(f"{path}, line {number}: `question` is missing or is not text")
         answers = answers if isinstance(answers, list) else [answers]
-        gold = tuple(str(answer).strip() for answer in answers if str(answer).strip())
-        if not gold or any(type(answer) not in (str, int) for answer in answers):
-            raise ValueError(f"{path}, line {number}: `golden_answers` must list one or more texts")
+        if any(type(answer) not in (str, int) for answer in answers):
+            raise ValueError(f"{path}, line {number}: `golden_answers` must be a list of texts")
+        if not (gold := tuple(filter(None, (str(answer).strip() for answer in answers)))):
+            unanswered += 1
+            continue
         name = f"{path.parent.name}/{path.stem}/{record.get('id', number)}"
         tasks.append(Task(name, question.strip(), type=path.parent.name, answers=gold))
     if not tasks:
-        raise ValueError(f"{path} has no questions; {FETCH}")
+        raise ValueError(f"{path} has no questions with answers; {FETCH}")
+    if unanswered:
+        logging.getLogger(__name__).warning("%s: left out %d with no answer", path, unanswered)
     return tasks
 
 

@@ -49,8 +49,8 @@ class Embedded:
 
     @functools.cached_property
     def _index(self) -> bm25.Index:
-        path = self._corpus
-        return bm25.load("search", [path], lambda: ((text, text) for text in data.passages(path)))
+        documents = ((text, text) for text in data.passages(self._corpus))
+        return bm25.load("search", [self._corpus], lambda: documents, code=data.__file__)
 
 
 @dataclasses.dataclass(frozen=True)

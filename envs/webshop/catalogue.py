@@ -75,7 +75,7 @@ class Catalogue:
 
     @functools.cached_property
     def _index(self) -> bm25.Index:
-        return bm25.load("webshop", self._paths, lambda: _read(*self._paths))
+        return bm25.load("webshop", self._paths, lambda: _read(*self._paths), code=__file__)
 
 
 def _searchable(product: Product) -> str:

@@ -30,8 +30,10 @@ def source(tmp_path):
     return tmp_path / "texts"
 
 
-def load(source):
-    return bm25.load("t", [source], lambda: ((t, [t]) for t in source.read_text().splitlines()))
+def load(source, code=__file__):
+    return bm25.load(
+        "t", [source], lambda: ((t, [t]) for t in source.read_text().splitlines()), code
+    )
 
 
 def test_the_ranking_is_lucenes_formula_with_ties_in_order(source):
@@ -72,8 +74,9 @@ def test_analysis(source, query, rows):
     assert load(source).search(query, 3) == rows
 
 
-def test_an_index_is_reused_until_its_source_changes(source):
-    assert load(source) is bm25.load("t", [source], lambda: pytest.fail("built twice"))
+def test_an_index_is_reused_until_its_source_or_its_code_changes(source):
+    assert load(source) is bm25.load("t", [source], lambda: pytest.fail("built twice"), __file__)
+    assert load(source) is not load(source, code=pytest.__file__)
     source.write_text("green tea")
     assert load(source).search("tea", 3) == [0]
 
@@ -84,7 +87,7 @@ def test_a_failed_build_leaves_no_index(source, cache):
         raise ValueError("bad line")
 
     with pytest.raises(ValueError, match="bad line"):
-        bm25.load("t", [source], broken)
+        bm25.load("t", [source], broken, __file__)
     assert not list(cache.glob("indexes/*/"))
     assert load(source).search("hat", 3) == [1]
 
@@ -111,7 +114,8 @@ def read():
     print("building")
     time.sleep(0.5)
     yield "red hat", None
-assert bm25.load("t", [pathlib.Path(sys.argv[1])], read).search("hat", 1) == [0]
+index = bm25.load("t", [pathlib.Path(sys.argv[1])], read, bm25.__file__)
+assert index.search("hat", 1) == [0]
 assert not any(name.startswith("jax") for name in sys.modules)
 """
     command = [sys.executable, "-c", program, os.fspath(source)]

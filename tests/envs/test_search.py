@@ -211,7 +211,7 @@ def test_bad_options(make, options, message):
     ("name", "line", "message"),
     [
         ("nq/test.jsonl", b'{"question": "Why?"}', "line 2: `golden_answers`"),
-        ("nq/test.jsonl", b'{"question": "Why?", "golden_answers": [" "]}', "`golden_answers`"),
+        ("nq/test.jsonl", b'{"question": "Why?", "golden_answers": [" "]}', "with answers"),
         ("nq/test.jsonl", b'{"golden_answers": ["x"]}', "line 2: `question`"),
         ("nq/test.jsonl", b'{"question": "\xe9', "line 2: expected one JSON object"),
         ("nq/test.jsonl", b"", "has no questions"),
@@ -222,6 +222,14 @@ def test_a_bad_line_is_named(make, folder, name, line, message):
     (folder / name).write_bytes(b"\r\n" + line)
     with pytest.raises(ValueError, match=message):
         make().tasks("test")
+
+
+def test_a_question_with_no_answer_is_left_out_aloud(make, folder, caplog):
+    records = ({"question": "When?", "golden_answers": gold} for gold in ([""], [], [1961, ""]))
+    write(folder / "nq/test.jsonl", *records)
+    (task,) = make(test="nq").tasks("test")
+    assert (task.id, task.answers) == ("nq/test/3", ("1961",))
+    assert "left out 2 with no answer" in caplog.text
 
 
 def test_a_missing_corpus_or_extra(make, folder, monkeypatch):
