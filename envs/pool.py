@@ -28,9 +28,8 @@ class _Worker:
     """
 
     def __init__(self, settings: tuple[Any, ...], log: Path | None) -> None:
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
+        guard = ["/bin/sh", "-c", "trap '' TERM; read _; kill -KILL 0"]
+        self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0)
         self._connection, theirs = multiprocessing.Pipe()
         program = "from stepcredit.envs.worker import main; main()"
         with theirs, log.open("ab") if log else contextlib.nullcontext() as output:

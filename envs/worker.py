@@ -113,6 +113,8 @@ def main() -> None:
     """Answers batches of calls on the socket whose descriptor is the first argument."""
     connection = Connection(int(sys.argv[1]))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    # A scheduler sends SIGTERM to every process of a job, and the trainer needs us until it saves.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     player = Player(*connection.recv())
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

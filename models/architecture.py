@@ -73,6 +73,13 @@ class Architecture:
         except KeyError as error:
             raise ValueError(f"the model's config.json lacks {error}") from error
 
+    @property
+    def parameters(self) -> int:
+        """How many numbers the matrices hold. Norms and biases are left out."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_width
+        tables = self.vocab_size * (1 if self.tied_head else 2)
+        return self.width * (self.layers * (attention + 3 * self.mlp_width) + tables)
+
     def layer_index(self, layer: int) -> int:
         """Resolves an index into Hugging Face's hidden-state list, where 0 is the embedding."""
         if not -self.layers - 1 <= layer <= self.layers:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from stepcredit.models import sharding
 from stepcredit.models.architecture import Architecture
 from stepcredit.models.attention import attention, contract
 
@@ -22,6 +23,9 @@ class Cache(NamedTuple):
 
     keys: jax.Array
     values: jax.Array
+
+    def placed(self, placement: sharding.Placement) -> "Cache":
+        return Cache(*(placement.split(part, sharding.CACHE) for part in self))
 
 
 class Pass(NamedTuple):
@@ -39,15 +43,37 @@ class _Context:
     angles: jax.Array  # [batch, length, 1, head_width / 2]
     ends: jax.Array
     offset: jax.Array | int
+    placement: sharding.Placement
+
+
+class Adapter(nnx.Module):
+    """A low-rank change, scale · B·A, to a weight of `shape`. B starts at 0."""
+
+    def __init__(self, shape: tuple[int, ...], rank: int, scale: float, rngs: nnx.Rngs) -> None:
+        *stack, outputs, inputs = shape
+        start = jax.random.uniform(rngs(), (*stack, rank, inputs), minval=-1) * inputs**-0.5
+        self.lora_a = nnx.Param(start)
+        self.lora_b = nnx.Param(jnp.zeros((*stack, outputs, rank)))
+        self.scale = scale
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        low = contract("...i,ri->...r", x, self.lora_a[...])
+        return contract("...r,or->...o", low * self.scale, self.lora_b[...])
+
+    def change(self) -> jax.Array:
+        return self.scale * contract("...or,...ri->...oi", self.lora_b[...], self.lora_a[...])
 
 
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, *, bias: bool = False) -> None:
         self.weight = nnx.Param(jax.random.normal(rngs(), (outputs, inputs)) * inputs**-0.5)
         self.bias = nnx.data(nnx.Param(jnp.zeros(outputs)) if bias else None)
+        self.adapter: Adapter | None = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = contract("...i,oi->...o", x, self.weight[...])
+        if self.adapter is not None:
+            y += self.adapter(x)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -94,10 +120,10 @@ class SelfAttention(nnx.Module):
             cache = Cache(
                 jax.lax.dynamic_update_slice(cache.keys, k[None], corner),
                 jax.lax.dynamic_update_slice(cache.values, v[None], corner),
-            )
+            ).placed(context.placement)
             seen = context.ends.shape[1]
             k, v = cache.keys[layer, :, :seen], cache.values[layer, :, :seen]
-        mixed = attention(q, k, v, context.ends, context.offset)
+        mixed = attention(q, k, v, context.ends, context.offset, context.placement)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1)), cache
 
 
@@ -122,8 +148,9 @@ class Block(nnx.Module):
         self, x: jax.Array, context: _Context, cache: Cache | None, layer: jax.Array
     ) -> tuple[jax.Array, Cache | None]:
         mixed, cache = self.self_attn(self.input_layernorm(x), context, cache, layer)
-        x = x + mixed
-        return x + self.mlp(self.post_attention_layernorm(x)), cache
+        x = context.placement.split(x + mixed, sharding.ROWS)
+        x += self.mlp(self.post_attention_layernorm(x))
+        return context.placement.split(x, sharding.ROWS), cache
 
 
 class Decoder(nnx.Module):
@@ -159,6 +186,7 @@ class Decoder(nnx.Module):
         offset: jax.Array | int = 0,
         tap: jax.Array | None = None,
         remat: bool = False,
+        placement: sharding.Placement = sharding.ANYWHERE,
     ) -> Pass:
         """Runs the blocks.
 
@@ -170,9 +198,10 @@ class Decoder(nnx.Module):
             offset: The number of keys before these tokens.
             tap: [batch, taps], the columns whose hidden states are wanted from every layer.
             remat: Whether the backward pass recomputes each block, to save memory.
+            placement: The mesh and the attention back end.
         """
         angles = positions[..., None, None] * self.architecture.rotary_frequencies()
-        context = _Context(angles, ends, offset)
+        context = _Context(angles, ends, offset, placement)
 
         def tapped(x: jax.Array) -> jax.Array | None:
             return None if tap is None else jnp.take_along_axis(x, tap[..., None], axis=1)
@@ -185,7 +214,7 @@ class Decoder(nnx.Module):
 
         (x, cache), taps = jax.lax.scan(
             jax.checkpoint(block, prevent_cse=False) if remat else block,
-            (self.embed_tokens.weight[...][ids], cache),
+            (placement.split(self.embed_tokens.weight[...][ids], sharding.ROWS), cache),
             (self.layers, jnp.arange(self.architecture.layers)),
         )
         hidden = self.norm(x)

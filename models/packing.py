@@ -3,6 +3,7 @@
 Sorted sequences walk their prefix tree depth first, which is the layout that `attention` masks.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepcredit.models.decoder import Decoder, Pass
+from stepcredit.models.sharding import ANYWHERE, Placement
 from stepcredit.models.tokenizer import Ids
 
 NO_READ = -1
@@ -24,10 +26,19 @@ class Rows(NamedTuple):
     columns: Any  # [rows, reads]
     reads: Any  # [rows, reads]: an index into all sequences' reads, in input order, or NO_READ
 
-    def run(self, model: Decoder, *, tap: bool = False, remat: bool = False) -> Pass:
+    def run(
+        self,
+        model: Decoder,
+        placement: Placement = ANYWHERE,
+        *,
+        tap: bool = False,
+        remat: bool = False,
+    ) -> Pass:
         """Runs the model, and keeps only the hidden states that are read."""
         taps = self.columns if tap else None
-        out = model.run(self.ids, self.positions, self.ends, tap=taps, remat=remat)
+        out = model.run(
+            self.ids, self.positions, self.ends, tap=taps, remat=remat, placement=placement
+        )
         hidden = jnp.take_along_axis(out.hidden, self.columns[..., None], axis=1)
         return out._replace(hidden=hidden)
 
@@ -67,34 +78,38 @@ class _Row:
         return True
 
 
-def pack(
-    sequences: Sequence[Ids],
-    reads: Sequence[int],
-    *,
-    rows: int,
-    row_tokens: int,
-    row_reads: int,
-    share_prefixes: bool = True,
-) -> Iterator[Rows]:
-    """Yields batches of `rows` rows. A sequence is never split between rows.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The one shape of a program's batches.
 
-    Args:
-        sequences: Token ids.
-        reads: For each sequence, how many of its last tokens' hidden states are wanted.
+    Attributes:
         rows: Rows in a batch. The last batch is filled up with empty ones.
         row_tokens: The tokens that a row holds.
         row_reads: The reads that a row holds.
         share_prefixes: Whether sequences in a row share the tokens that they begin with.
     """
-    firsts = np.cumsum([0, *reads]).tolist()
-    packed: list[_Row] = []
-    for i in sorted(range(len(sequences)), key=sequences.__getitem__):
-        item = (sequences[i], range(firsts[i], firsts[i + 1]), share_prefixes)
-        if not (packed and packed[-1].add(*item)):
-            packed.append(_Row(row_tokens, row_reads))
-            if not packed[-1].add(*item):
-                raise ValueError(f"a sequence of {len(sequences[i])} tokens does not fit a row")
-    packed += [_Row(row_tokens, row_reads) for _ in range(-len(packed) % rows)]
-    for first in range(0, len(packed), rows):
-        arrays = [row.arrays for row in packed[first : first + rows]]
-        yield Rows(*map(np.stack, zip(*arrays, strict=True)))
+
+    rows: int
+    row_tokens: int
+    row_reads: int
+    share_prefixes: bool = True
+
+    def pack(self, sequences: Sequence[Ids], reads: Sequence[int]) -> Iterator[Rows]:
+        """Yields batches. A sequence is never split between rows.
+
+        Args:
+            sequences: Token ids.
+            reads: For each sequence, how many of its last tokens' hidden states are wanted.
+        """
+        firsts = np.cumsum([0, *reads]).tolist()
+        packed: list[_Row] = []
+        for i in sorted(range(len(sequences)), key=sequences.__getitem__):
+            item = (sequences[i], range(firsts[i], firsts[i + 1]), self.share_prefixes)
+            if not (packed and packed[-1].add(*item)):
+                packed.append(_Row(self.row_tokens, self.row_reads))
+                if not packed[-1].add(*item):
+                    raise ValueError(f"a sequence of {len(sequences[i])} tokens does not fit a row")
+        packed += [_Row(self.row_tokens, self.row_reads) for _ in range(-len(packed) % self.rows)]
+        for first in range(0, len(packed), self.rows):
+            arrays = [row.arrays for row in packed[first : first + self.rows]]
+            yield Rows(*map(np.stack, zip(*arrays, strict=True)))

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from stepcredit.models import sharding
 from stepcredit.models.decoder import Cache, Decoder
 from stepcredit.models.logprobs import NO_TOKEN, Distribution
+from stepcredit.models.sharding import Placement
 from stepcredit.models.stopping import STOPPED
 from stepcredit.models.tokenizer import Ids
 
@@ -75,9 +76,13 @@ def _ends(lengths: jax.Array, prompt_width: int, keys: int) -> jax.Array:
     return jnp.where(column < prompt_width - lengths[:, None], column + 1, keys)
 
 
-@functools.partial(jax.jit, static_argnames="layers")
+@functools.partial(jax.jit, static_argnames=("layers", "placement"))
 def prefill(
-    model: Decoder, ids: jax.Array, lengths: jax.Array, layers: tuple[int, ...]
+    model: Decoder,
+    ids: jax.Array,
+    lengths: jax.Array,
+    layers: tuple[int, ...],
+    placement: Placement,
 ) -> tuple[_Prefilled, jax.Array]:
     """Runs left-padded prompts. Also gives the last token's states, [batch, layers, width]."""
     arch, (batch, width) = model.architecture, ids.shape
@@ -85,25 +90,27 @@ def prefill(
     empty = jnp.zeros(shape, model.norm.weight.dtype)
     positions = jnp.maximum(0, jnp.arange(width) - (width - lengths[:, None]))
     last = jnp.full((batch, 1), width - 1)
-    out = model.run(
-        ids, positions, _ends(lengths, width, width), cache=Cache(empty, empty), tap=last
-    )
+    ends, cache = _ends(lengths, width, width), Cache(empty, empty).placed(placement)
+    out = model.run(ids, positions, ends, cache=cache, tap=last, placement=placement)
     assert out.cache is not None
     assert out.taps is not None
     states = out.taps[np.array(layers, int), :, 0].swapaxes(0, 1).astype(jnp.float32)
     return _Prefilled(out.cache, out.hidden[:, -1], lengths), states
 
 
-@functools.partial(jax.jit, static_argnames="room")
-def _spread(prefilled: _Prefilled, rows: jax.Array, room: int) -> _Prefilled:
+@functools.partial(jax.jit, static_argnames=("room", "placement"))
+def spread(prefilled: _Prefilled, rows: jax.Array, room: int, placement: Placement) -> _Prefilled:
     """Gives each request its own copy of its prompt's cache, with room for the reply."""
     padding = ((0, 0), (0, 0), (0, room), (0, 0), (0, 0))
     cache = Cache(*(jnp.pad(part[:, rows], padding) for part in prefilled.cache))
-    return _Prefilled(cache, prefilled.hidden[rows], prefilled.lengths[rows])
+    hidden, lengths = (placement.split(x[rows], sharding.ROWS) for x in prefilled[1:])
+    return _Prefilled(cache.placed(placement), hidden, lengths)
 
 
 @functools.partial(
-    jax.jit, static_argnames=("distribution", "greedy", "max_tokens"), donate_argnames="prefilled"
+    jax.jit,
+    static_argnames=("distribution", "greedy", "max_tokens", "placement"),
+    donate_argnames="prefilled",
 )
 def decode(
     model: Decoder,
@@ -116,6 +123,7 @@ def decode(
     distribution: Distribution,
     greedy: bool,
     max_tokens: int,
+    placement: Placement,
 ) -> tuple[_Decoding, _Prefilled]:
     """Samples until every live row has stopped. Returning the cache lets it be updated in place."""
     batch, keys = prefilled.cache.keys.shape[1:3]
@@ -150,7 +158,9 @@ def decode(
         last = now.column - 1
         ids = jnp.maximum(0, now.tokens[:, last, None])
         positions = prefilled.lengths[:, None] + last
-        out = model.run(ids, positions, ends, cache=cache, offset=prompt_width + last)
+        out = model.run(
+            ids, positions, ends, cache=cache, offset=prompt_width + last, placement=placement
+        )
         return draw(now, out.hidden[:, 0]), out.cache
 
     start = _Decoding(
@@ -171,11 +181,12 @@ class Sampler:
     """Answers requests in batches of a few fixed shapes. Equal prompts are prefilled once.
 
     Attributes:
-        mesh: Batches are split over its `fsdp` axis.
+        mesh: This host's devices. Batches are split over `fsdp`, and heads over `tensor`.
         automaton: From `stop_automaton`. Its width is the number of real tokens.
         max_tokens: The longest reply.
         max_batch: The most requests that are decoded together.
         layers: The hidden states that each reply carries.
+        attention: The back end of the prefill.
     """
 
     mesh: Mesh
@@ -183,6 +194,11 @@ class Sampler:
     max_tokens: int
     max_batch: int
     layers: tuple[int, ...] = ()
+    attention: str = "xla"
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.mesh, self.attention)
 
     def __call__(
         self, model: Decoder, requests: Sequence[Request], temperature: float
@@ -209,7 +225,7 @@ class Sampler:
         for prompt, row in row_of.items():
             ids[row, -len(prompt) :], lengths[row] = prompt, len(prompt)
         prefilled, states = prefill(
-            model, *sharding.shard_rows((ids, lengths), self.mesh), self.layers
+            model, *sharding.shard_rows((ids, lengths), self.mesh), self.layers, self.placement
         )
 
         size = self._rows(len(requests))
@@ -220,12 +236,13 @@ class Sampler:
         on_device = sharding.shard_rows(inputs, self.mesh)
         end, _ = decode(
             model,
-            _spread(prefilled, on_device[0], self.max_tokens),
+            spread(prefilled, on_device[0], self.max_tokens, self.placement),
             *on_device[1:],
             self.automaton,
             distribution=Distribution(self.automaton.shape[1], temperature or 1.0),
             greedy=temperature == 0,
             max_tokens=self.max_tokens,
+            placement=self.placement,
         )
         tokens, log_probs, state, states = jax.device_get((*end[1:4], states))
         counts = np.sum(tokens[live] != NO_TOKEN, axis=1).tolist()

@@ -1,33 +1,88 @@
-"""How weights and batches are laid out on devices. The model itself knows nothing of it."""
+"""How weights, activations and caches are laid out on devices. The model knows no rule of it.
 
+A mesh has two axes. `fsdp` splits batches, and splits weights only to store them. `tensor` splits
+the heads and the MLP of every pass, so it stays within a host.
+"""
+
+import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
+Axes = tuple[str | None, ...]
 
+AXES = ("fsdp", "tensor")
 # The first pattern found in a weight's name gives the mesh axes of its last dimensions. The
 # optimiser's moments have the same names as their weights, so they follow the same rules.
-RULES = (
+RULES: tuple[tuple[str, Axes], ...] = (
     (r"(q|k|v|gate|up)_proj\.weight", ("tensor", "fsdp")),
     (r"(o|down)_proj\.weight", ("fsdp", "tensor")),
     (r"(embed_tokens|lm_head)\.weight", ("tensor", "fsdp")),
+    (r"lora_a", (None, "fsdp")),
+    (r"lora_b", ("fsdp", None)),
 )
+ROWS: Axes = ("fsdp",)
+HEADS: Axes = ("fsdp", None, "tensor")  # [batch, length, heads, head_width]
+CACHE: Axes = (None, *HEADS)
+
+_SAMPLING_BYTES = 4 * 2**30  # The most of a device that the sampler's weights should take.
 
 
-def make_mesh(fsdp: int | None = None, tensor: int = 1) -> Mesh:
-    """A mesh over the first `fsdp * tensor` devices. By default `fsdp` takes all that are left."""
-    devices = jax.devices()
-    shape = (len(devices) // tensor if fsdp is None else fsdp, tensor)
-    if not 0 < shape[0] * shape[1] <= len(devices):
+def mesh_shape(
+    fsdp: int | None, tensor: int | None, *, hosts: int, per_host: int, weight_bytes: int = 0
+) -> tuple[int, int]:
+    """Checks a mesh's sizes, and chooses those that are None.
+
+    `tensor` is the smallest that brings a device's share of `weight_bytes` down to 4 GiB, since
+    it costs communication in every layer. `fsdp` takes the devices that are left.
+    """
+    devices = hosts * per_host
+    if tensor is None:
+        room = max(1, min(per_host, devices // (fsdp or 1)))
+        sizes = [size for size in range(1, room + 1) if per_host % size == 0]
+        tensor = next((size for size in sizes if weight_bytes <= size * _SAMPLING_BYTES), sizes[-1])
+    if not 0 < (used := (fsdp or devices // tensor) * tensor) <= devices:
         raise ValueError(
-            f"mesh.fsdp={fsdp} x mesh.tensor={tensor} does not fit {len(devices)} device(s)"
+            f"mesh.fsdp={fsdp} x mesh.tensor={tensor} does not fit {devices} device(s)"
         )
-    return jax.make_mesh(
-        shape, ("fsdp", "tensor"), (AxisType.Auto,) * 2, devices=devices[: shape[0] * shape[1]]
+    if hosts > 1 and (used != devices or per_host % tensor):
+        raise ValueError(
+            f"on {hosts} hosts, mesh.fsdp x mesh.tensor must be all {devices} devices, "
+            f"and mesh.tensor must divide a host's {per_host}"
+        )
+    return used // tensor, tensor
+
+
+def make_mesh(
+    fsdp: int | None = None,
+    tensor: int | None = 1,
+    *,
+    weight_bytes: int = 0,
+    devices: Sequence[Any] | None = None,
+) -> Mesh:
+    """A mesh of `mesh_shape` over the first devices, in which a host's are consecutive."""
+    ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    hosts = len({device.process_index for device in ordered})
+    shape = mesh_shape(
+        fsdp, tensor, hosts=hosts, per_host=len(ordered) // hosts, weight_bytes=weight_bytes
     )
+    return Mesh(np.array(ordered[: shape[0] * shape[1]]).reshape(shape), AXES, (AxisType.Auto,) * 2)
+
+
+def layout(shape: Sequence[int], axes: Axes, mesh: Mesh | AbstractMesh) -> NamedSharding:
+    """Splits the first dimensions over `axes`. One that its axis does not divide stays whole."""
+    spec = [
+        axis if axis and mesh.shape[axis] > 1 and size % mesh.shape[axis] == 0 else None
+        for axis, size in zip(axes, shape, strict=False)
+    ]
+    while spec and spec[-1] is None:  # One spelling for each layout, or jit would compile both.
+        spec.pop()
+    return NamedSharding(mesh, PartitionSpec(*spec))
 
 
 def name_of(path: tuple[Any, ...]) -> str:
@@ -35,29 +90,69 @@ def name_of(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
 
-def weight_shardings(tree: Tree, mesh: Mesh) -> Tree:
-    """A sharding for each leaf. A dimension that its mesh axis does not divide stays whole."""
+def weight_shardings(tree: Tree, mesh: Mesh | AbstractMesh, over: Sequence[str] = AXES) -> Tree:
+    """A sharding for each leaf, by `RULES`, that uses only the axes in `over`."""
 
     def sharding(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         axes = next((axes for pattern, axes in RULES if re.search(pattern, name_of(path))), ())
-        padded = (None,) * (leaf.ndim - len(axes)) + axes
-        spec = [
-            axis if axis and mesh.shape[axis] > 1 and size % mesh.shape[axis] == 0 else None
-            for axis, size in zip(padded, leaf.shape, strict=True)
-        ]
-        return NamedSharding(mesh, PartitionSpec(*spec) if any(spec) else PartitionSpec())
+        kept = tuple(axis if axis in over else None for axis in axes)
+        return layout(leaf.shape, (None,) * (leaf.ndim - len(axes)) + kept, mesh)
 
     shardings: Tree = jax.tree.map_with_path(sharding, tree)
     return shardings
 
 
-def constrain(tree: Tree, mesh: Mesh) -> Tree:
+def sampling_shardings(tree: Tree, mesh: Mesh | AbstractMesh) -> Tree:
+    """Weights split over `fsdp` would be gathered again for every token, so these are not."""
+    return weight_shardings(tree, mesh, over=["tensor"])
+
+
+def for_sampling(tree: Tree, mesh: Mesh) -> Tree:
+    """Gives each host the whole of these weights on `mesh.local_mesh`, to sample on its own."""
+
+    def local(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+        shards = [shard.data for shard in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+
+    gathered: Tree = jax.device_put(tree, sampling_shardings(tree, mesh))
+    if mesh.is_multi_process:
+        gathered = jax.tree.map(local, gathered, sampling_shardings(tree, mesh.local_mesh))
+    return gathered
+
+
+def constrain(tree: Tree, mesh: Mesh | AbstractMesh) -> Tree:
     """Under `jax.jit`, keeps arrays that are named like weights sharded like them."""
     constrained: Tree = jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
     return constrained
 
 
 def shard_rows(tree: Tree, mesh: Mesh) -> Tree:
-    """Puts host arrays on the mesh, split along their first axis."""
-    sharded: Tree = jax.device_put(tree, NamedSharding(mesh, PartitionSpec("fsdp")))
+    """Splits NumPy arrays over the mesh by their first axis. Each host takes its own rows."""
+    rows = NamedSharding(mesh, PartitionSpec(*ROWS))
+    sharded: Tree = (
+        jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), tree)
+        if mesh.is_multi_process
+        else jax.device_put(tree, rows)
+    )
     return sharded
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a pass runs.
+
+    Attributes:
+        mesh: A mesh, concrete or abstract, or None to leave every layout to the compiler.
+        attention: The attention back end: see `attention.attention`.
+    """
+
+    mesh: Any = None
+    attention: str = "xla"
+
+    def split(self, x: jax.Array, axes: Axes) -> jax.Array:
+        if self.mesh is not None and self.mesh.size > 1:
+            x = jax.lax.with_sharding_constraint(x, layout(x.shape, axes, self.mesh))
+        return x
+
+
+ANYWHERE = Placement()

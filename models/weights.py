@@ -105,7 +105,9 @@ def load(
             parts = [tensors[key][index[stacked:]].astype(jnp.dtype(dtype)) for key in keys]
             return np.stack(parts) if stacked else np.asarray(parts[0])
 
-        return jax.make_array_from_callback(like.shape, layout, shard)
+        array = jax.make_array_from_callback(like.shape, layout, shard)
+        array.block_until_ready()  # So that the host's copy goes before the next one is read.
+        return array
 
     with contextlib.ExitStack() as files:
         tensors = _open_tensors(folder, files)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from stepcredit.envs import Outcome, Task, Turn
@@ -68,3 +69,37 @@ def centred_return(rollouts, *, gamma=0.5):
 
     returns = credit.discounted_returns(rollouts, gamma)
     return credit.Credit(advantage=credit.relative(returns, within=rollouts.group))
+
+
+class Lopsided(Moody):
+    """Episodes of uneven length. Where `IDLE` is set, each one breaks before its first step."""
+
+    def reset(self, task):
+        if os.environ.get("IDLE") and task.id.startswith("train"):
+            raise RuntimeError("nobody home")
+        return super().reset(task)
+
+    def step(self, action):
+        if (hold := os.environ.get("HOLD")) and Path(hold).exists():  # Until the test lets go.
+            Path(f"{hold}.reached").touch()
+            while Path(hold).exists():
+                time.sleep(0.02)
+        return super().step(action)
+
+
+class Quiz:
+    """Search QA in miniature: a result depends on the query, and one answer is right."""
+
+    MENU = ("<search>sofa</search>", "<search>sink</search>", "<answer>mug</answer>")
+
+    def tasks(self, split):
+        return [Task(f"{split}-{i}", f"What is on desk {i}?", answers=("a mug",)) for i in range(4)]
+
+    def reset(self, task):
+        return Turn(task.instruction, self.MENU)
+
+    def step(self, action):
+        if action.startswith("<search>"):
+            return Turn(f"You see the {action[8:-9]}.", self.MENU)
+        won = action == "<answer>mug</answer>"
+        return Turn("", reward=won or -1, outcome=Outcome.SUCCESS if won else Outcome.FAILURE)

@@ -105,7 +105,7 @@ def _fingerprints(args: argparse.Namespace, texts: list[str]) -> list[tuple[int 
     if args.fingerprint == LEXICAL:
         return [(None, credit.lexical_fingerprints(texts))]
     # Imported here because they load flax and transformers, which takes seconds.
-    from stepcredit.experiments.training import fingerprints
+    from stepcredit.experiments.signals import fingerprints
     from stepcredit.models import weights
 
     folder = weights.locate(args.fingerprint)

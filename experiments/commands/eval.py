@@ -9,12 +9,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from stepcredit import models
+from stepcredit.experiments.play import evaluation
+from stepcredit.experiments.runtime import compilation, display, hosts
 from stepcredit.experiments.settings import loading
 from stepcredit.experiments.storage.checkpoints import Checkpoints
 from stepcredit.experiments.storage.logs import json_line
 from stepcredit.experiments.storage.workdir import Workdir
-from stepcredit.experiments.training import assembly, display, evaluation
+from stepcredit.experiments.training import assembly, origin, policy
 from stepcredit.models import weights
 
 
@@ -23,45 +24,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--workdir", metavar="DIR", help="a run to evaluate")
     source.add_argument("--config", metavar="FILE[:SIZE]", help="a config to evaluate untrained")
     parser.epilog = "Change any key with --config.KEY=VALUE, such as --config.eval.episodes=64."
+    hosts.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     workdir = Workdir(args.workdir) if args.workdir else None
     if workdir:
         config = workdir.stored_config()
-        config.mesh.update(fsdp=None, tensor=1)  # It may have trained on other devices.
+        config.mesh.update(fsdp=None, tensor=None)  # It may have trained on other devices.
     else:
         config = loading.read_config(args.config)
     loading.override(config, args.overrides)
+    hosts.connect(args)
+    compilation.use_persistent_cache()
     metrics = _evaluate(config, workdir)
-    print(display.describe_evaluation(metrics), file=sys.stderr)
-    sys.stdout.write(json_line(metrics).decode())
+    if hosts.is_leader():
+        print(display.describe_evaluation(metrics), file=sys.stderr)
+        sys.stdout.write(json_line(metrics).decode())
 
 
 def _evaluate(config: ConfigDict, workdir: Workdir | None) -> dict[str, Any]:
-    plan = assembly.plan(config)
+    plan = hosts.together(lambda: assembly.plan(config))
     with contextlib.ExitStack() as stack:
         if workdir:
             checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir.checkpoints)))
             if not checkpoints.latest:
                 raise ValueError(f"{workdir.path} has no checkpoint yet")
         pool = stack.enter_context(assembly.open_pool(config, log=None))
-        if config.model.path is not None:
+        if workdir:
+            folder = origin.locate(config, workdir)
+            workdir.check_hashes({"model files": origin.model_hash(folder)})
+        elif config.model.path is not None:
             folder = weights.locate(config.model.path)
-        elif workdir:
-            folder = workdir.initial_model
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             assembly.make_scratch_model(plan, pool, folder)
 
-        arena, iteration = assembly.make_arena(plan, pool, folder), 0
-        model = models.load(folder, mesh=plan.mesh)
+        mesh = assembly.make_mesh(config, weights.read_architecture(folder))
+        arena = assembly.make_arena(plan, pool, folder, mesh)
+        trained, initial = policy.start(config, folder, mesh, reference=False)
         if workdir:
-            workdir.check_hashes({"model files": assembly.model_hash(folder)})
-            model, iteration = (
-                checkpoints.restore({"weights": model})["weights"],
-                checkpoints.latest,
-            )
-        model = model.astype(config.model.dtype)
-        _, metrics = evaluation.evaluate(arena, model, plan.eval_tasks, config)
-    return {"iteration": iteration, **metrics}
+            trained = checkpoints.restore({"weights": trained})["weights"]
+        actor = policy.actor(trained, initial, config.model.dtype, mesh)
+        _, metrics = evaluation.evaluate(arena, actor, plan.eval_tasks, config)
+        return {"iteration": checkpoints.latest if workdir else 0, **metrics}

@@ -132,7 +132,7 @@ def _fingerprints(args: argparse.Namespace, texts: list[str]) -> list[NDArray[np
     if args.fingerprint == LEXICAL:
         vectors = credit.lexical_fingerprints(distinct)
     else:  # Imported here because it loads flax and transformers, which takes seconds.
-        from stepcredit.experiments.training import fingerprints
+        from stepcredit.experiments.signals import fingerprints
 
         [vectors] = fingerprints.from_checkpoint(args.fingerprint, distinct, [args.layer])
     by_text = dict(zip(distinct, vectors, strict=True))

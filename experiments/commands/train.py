@@ -2,6 +2,7 @@
 
 import argparse
 
+from stepcredit.experiments.runtime import compilation, hosts, preemption
 from stepcredit.experiments.settings import identity, loading
 from stepcredit.experiments.storage.workdir import Workdir
 
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workdir", metavar="DIR", help="default: under runs/, named after the config"
     )
+    hosts.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,4 +27,9 @@ def run(args: argparse.Namespace) -> None:
 
     from stepcredit.experiments.training import loop  # Slow, so a mistyped key is told first.
 
-    loop.train(config, workdir)
+    hosts.connect(args)
+    compilation.use_persistent_cache()
+    try:
+        loop.train(config, workdir)
+    except preemption.PreemptedError:
+        raise SystemExit(preemption.EXIT_STATUS) from None

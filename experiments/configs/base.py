@@ -38,6 +38,10 @@ def get_config() -> ConfigDict:
     # A random Qwen3. Its low rotary base suits prompts of tens of tokens.
     model.scratch = ConfigDict({"layers": 2, "width": 64, "heads": 8, "rope_theta": 100.0})
 
+    config.lora = lora = ConfigDict()
+    lora.rank = placeholder(int)  # Train only adapters of this rank. None: train every weight.
+    lora.alpha = 32.0  # An adapter's product is scaled by alpha / rank.
+
     config.env = env = ConfigDict()
     env.name = "chores"  # Or my_module:attribute.
     env.data_dir = placeholder(str)
@@ -54,6 +58,10 @@ def get_config() -> ConfigDict:
     prompt.history = 2  # Past turns shown.
     prompt.max_tokens = 2048  # A longer prompt loses its oldest turns.
     prompt.think = True  # A free-form reply must reason in a think tag before it acts.
+    prompt.tags = "action"  # The tags that hold an action, such as "search,answer".
+    # None: each turn is a new message. Else the episode is one transcript, with all its turns in
+    # view, and this template is written after each reply.
+    prompt.follow_up = placeholder(str)
 
     config.rollout = rollout = ConfigDict()
     rollout.groups = 16  # Tasks in an iteration.
@@ -63,6 +71,13 @@ def get_config() -> ConfigDict:
     rollout.constrained = False  # The reply is one of the admissible actions, and nothing else.
     rollout.redraws = 0  # DAPO: how often a group whose rewards tie is replaced by a new task.
 
+    _add_credit(config)
+    _add_learning(config)
+    _add_operations(config)
+    return config
+
+
+def _add_credit(config: ConfigDict) -> None:
     config.credit = ConfigDict()
     config.credit.estimator = "bipace"  # Or my_module:attribute, with its options in `custom`.
     config.credit.action_key = "action"  # Or "first_tokens": tell actions apart by 8 reply tokens.
@@ -79,9 +94,9 @@ def get_config() -> ConfigDict:
     fingerprint.source = "observation"  # Or "prompt" (its last token), or "lexical" (no model).
     fingerprint.layer = -12  # Indexes Hugging Face's hidden states. See `stepcredit calibrate`.
 
-    _add_learning(config)
-    _add_operations(config)
-    return config
+    config.probe = probe = ConfigDict()  # For estimators that need information gains.
+    probe.lead_in = "<think>I know enough to answer.</think>\n<answer>"  # The gold answer follows.
+    probe.measure = "log_probability"  # Its mean over the answer's tokens. Or "probability".
 
 
 def _add_learning(config: ConfigDict) -> None:
@@ -98,6 +113,7 @@ def _add_learning(config: ConfigDict) -> None:
     optimizer.weight_decay = 0.01
     optimizer.max_grad_norm = 1.0
     optimizer.minibatch = 256  # The most agent steps in one update.
+    optimizer.minibatch_groups = placeholder(int)  # Or, if set, the most whole groups.
 
     config.critic = critic = ConfigDict()  # For estimators that need values.
     critic.learning_rate = 1e-3  # Only a small head is trained, hence the high rate.
@@ -120,13 +136,15 @@ def _add_operations(config: ConfigDict) -> None:
 
     config.mesh = mesh = ConfigDict()
     mesh.fsdp = placeholder(int)  # None: all the devices that `tensor` leaves.
-    mesh.tensor = 1
+    mesh.tensor = placeholder(int)  # None: the least that leaves a device 4 GiB of sampler weights.
 
     config.compute = compute = ConfigDict()
-    compute.sample_batch = 128  # Replies decoded together.
+    compute.sample_batch = 128  # Replies decoded together on one host.
     compute.rows = 1  # Packed rows for each `fsdp` device in one forward and backward pass.
     compute.row_tokens = 4096
     compute.row_reply_tokens = 1024  # How many of a row's tokens may be scored.
     compute.logit_chunk = 256  # How many of those have logits at one time.
     compute.share_prefixes = True
     compute.remat = True
+    # "xla", "splash" or "cudnn". None: the accelerator's own in bfloat16, and otherwise "xla".
+    compute.attention = placeholder(str)

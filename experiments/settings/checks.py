@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from stepcredit.experiments.configs import base
 from stepcredit.experiments.settings.loading import flatten
+from stepcredit.models.kernels import KERNELS
 
 _CAN_BE_SWITCHED_OFF = ("model.path", "loss.dual_clip")
 _MAY_BE_ZERO = (
@@ -30,6 +31,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "model.dtype": _one_of("float32", "bfloat16"),
     "credit.action_key": _one_of("action", "first_tokens"),
     "fingerprint.source": _one_of("observation", "prompt", "lexical"),
+    "probe.measure": _one_of("log_probability", "probability"),
+    "compute.attention": _one_of("xla", *KERNELS),
     "loss.ratio": _one_of("token", "turn"),
 }
 
@@ -50,6 +53,8 @@ def check(config: ConfigDict) -> None:
             if not holds(value):
                 raise ValueError(f"{key} must be {wanted}, not {value!r}")
 
+    if config.prompt.follow_up is not None and config.env.head_start:
+        raise ValueError("a transcript (prompt.follow_up) cannot have an env.head_start")
     longest = config.prompt.max_tokens + config.rollout.reply_tokens
     if config.compute.row_tokens < longest:
         raise ValueError(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import tensorboardX
+from ml_collections import ConfigDict
 
 from stepcredit.experiments.storage.workdir import Workdir, write_whole
 
@@ -63,7 +64,8 @@ class Logs:
         superseded: Where the lines and files that a run had already written from there went.
     """
 
-    def __init__(self, workdir: Workdir, first: int, max_rollout_mb: float | None) -> None:
+    def __init__(self, workdir: Workdir, first: int, config: ConfigDict) -> None:
+        max_rollout_mb = config.log.max_rollout_mb
         self._workdir = workdir
         self._max_rollout_bytes = math.inf if max_rollout_mb is None else max_rollout_mb * 1e6
         workdir.rollouts.mkdir(exist_ok=True)
@@ -84,13 +86,18 @@ class Logs:
         iteration: int,
         records: Sequence[Mapping[str, Any]],
         fingerprints: npt.NDArray[np.float32] | None,
+        host_of: Mapping[str, int],
     ) -> None:
-        """Writes step records, and beside them the table that their `fingerprint` indexes."""
-        path = self._workdir.rollouts / f"{iteration:06d}-host0.jsonl"
-        if fingerprints is not None:
-            np.save(table := io.BytesIO(), fingerprints)
-            write_whole(path.with_suffix(".fingerprints.npy"), table.getvalue())
-        write_whole(path, b"".join(map(json_line, records)))
+        """Writes each host's groups to a file, beside the table that `fingerprint` indexes."""
+        for host in sorted(set(host_of.values())):
+            path = self._workdir.rollouts / f"{iteration:06d}-host{host}.jsonl"
+            played = [record for record in records if host_of[record["group"]] == host]
+            if fingerprints is not None:
+                used, rows = np.unique([r["fingerprint"] for r in played], return_inverse=True)
+                played = [{**r, "fingerprint": row} for r, row in zip(played, rows, strict=True)]
+                np.save(table := io.BytesIO(), fingerprints[used])
+                write_whole(path.with_suffix(".fingerprints.npy"), table.getvalue())
+            write_whole(path, b"".join(map(json_line, played)))
         self._bound_disk_use()
 
     def close(self) -> None:

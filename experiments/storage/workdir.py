@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import json
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,19 @@ class Workdir:
         self.rollouts = self.path / "rollouts"
         self.superseded = self.path / "superseded"
         self.tensorboard = self.path / "tensorboard"
-        self.initial_model = self.path / "initial_model"  # Only when it is made from scratch.
         self.worker_log = self.path / "workers.log"
 
     @property
     def has_results(self) -> bool:
         return self.metrics.exists() or any(self.checkpoints.glob("*"))
+
+    def store_initial_model(self, write: Callable[[Path], None]) -> None:
+        """Keeps a model made from scratch, which `write` puts in the local folder it is given."""
+        write(self.initial_model())
+
+    def initial_model(self) -> Path:
+        """A local folder with that model."""
+        return self.path / "initial_model"
 
     def stored_config(self) -> ConfigDict:
         return loading.from_values(loading.flatten(self._read()["config"]))

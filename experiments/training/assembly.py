@@ -1,24 +1,30 @@
 """Builds the parts of a run from a config. The quick checks come before the model is loaded."""
 
 import dataclasses
-import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from stepcredit import envs
+from stepcredit.experiments.play import tasks
+from stepcredit.experiments.play.agent import Agent
+from stepcredit.experiments.play.collect import Arena
+from stepcredit.experiments.play.prompts import Prompter
+from stepcredit.experiments.runtime import hosts
 from stepcredit.experiments.settings import checks
-from stepcredit.experiments.training import tasks
-from stepcredit.experiments.training.advantages import Method
-from stepcredit.experiments.training.agent import Agent
-from stepcredit.experiments.training.collect import Arena
-from stepcredit.experiments.training.prompts import ACTION_END, THINK_END, Prompter
-from stepcredit.models import scratch, sharding, weights
+from stepcredit.experiments.signals.advantages import Method
+from stepcredit.experiments.signals.probes import Prober
+from stepcredit.experiments.training.loss import Loss
+from stepcredit.experiments.training.optimizer import AdamW
+from stepcredit.experiments.training.update import Learner
+from stepcredit.models import Architecture, attention, packing, scratch, sharding, weights
+from stepcredit.models.logprobs import Distribution
 from stepcredit.models.sampler import Sampler
 from stepcredit.models.stopping import stop_automaton
 from stepcredit.models.tokenizer import Tokenizer
@@ -32,7 +38,6 @@ class Plan:
 
     config: ConfigDict
     prompter: Prompter
-    mesh: Mesh
     train_tasks: Sequence[envs.Task]
     eval_split: Sequence[envs.Task]
     has_solutions: bool
@@ -44,6 +49,7 @@ class Plan:
 
 def plan(config: ConfigDict) -> Plan:
     checks.check(config)
+    sharding.make_mesh(**config.mesh)  # The mesh in use waits for the model's size.
     prompter = Prompter(**config.prompt, constrained=config.rollout.constrained)
     env = envs.make(config.env.name, **tasks.env_options(config))
     try:
@@ -51,38 +57,34 @@ def plan(config: ConfigDict) -> Plan:
     finally:
         getattr(env, "close", lambda: None)()
     solved = hasattr(env, "solve") or all(task.solution for task in train)
-    return Plan(config, prompter, sharding.make_mesh(**config.mesh), train, test, solved)
+    return Plan(config, prompter, train, test, solved)
 
 
-def check_trainable(plan: Plan, method: Method) -> None:
-    """Refuses what an evaluation would allow, but training must not."""
-    config = plan.config
-    if shared := {task.id for task in plan.train_tasks} & {task.id for task in plan.eval_split}:
+def plan_training(config: ConfigDict, method: Method) -> Plan:
+    """A `plan` that also refuses what an evaluation would allow, but training must not."""
+    found = plan(config)
+    if shared := {task.id for task in found.train_tasks} & {task.id for task in found.eval_split}:
         raise ValueError(
             f"the task {min(shared)!r} is in both env.split={config.env.split} and "
             f"eval.split={config.eval.split}; evaluate on tasks that are not trained on"
         )
-    if config.env.head_start and not plan.has_solutions:
+    if config.env.head_start and not found.has_solutions:
         raise ValueError(
             f"env.head_start needs known solutions, and {config.env.name} has tasks with none; "
             "give them a `solution`, or set env.head_start=None"
         )
-    if method.needs("info_gain"):
-        lacking = (
-            "the trainer has no gold-answer probes"
-            if all(task.answers for task in plan.train_tasks)
-            else f"the tasks of {config.env.name} have no gold answers"
-        )
+    if method.needs("info_gain") and not all(t.answers and t.answers[0] for t in found.train_tasks):
         raise ValueError(
-            f"{method.name} needs information gains, and {lacking}; choose another "
-            "credit.estimator, or give your own gains to `stepcredit score`"
+            f"{method.name} probes for gold answers, and {config.env.name} has tasks with none; "
+            "choose another credit.estimator, or give your own gains to `stepcredit score`"
         )
     if config.rollout.group_size < 2 and not method.needs("value"):
         raise ValueError(f"{method.name} compares a task's episodes: raise rollout.group_size")
+    return found
 
 
 def open_pool(config: ConfigDict, log: Path | None) -> envs.Pool:
-    workers = min(config.env.workers, config.rollout.groups * config.rollout.group_size)
+    workers = min(config.env.workers, _slots(config))
     options = tasks.env_options(config)
     return envs.Pool(config.env.name, options, workers=workers, timeout=config.env.timeout, log=log)
 
@@ -106,39 +108,82 @@ def _random_play(plan: Plan, pool: envs.Pool) -> Iterator[str]:
             turn = pool.step({0: rng.choice(turn.actions or [""])})[0]
 
 
-def make_arena(plan: Plan, pool: envs.Pool, folder: Path, layers: Sequence[int] = ()) -> Arena:
+def make_mesh(config: ConfigDict, arch: Architecture, devices: Sequence[Any] = ()) -> Mesh:
+    size = arch.parameters * jnp.dtype(config.model.dtype).itemsize
+    return sharding.make_mesh(**config.mesh, weight_bytes=size, devices=devices)
+
+
+def attention_back_end(config: ConfigDict, platform: str) -> str:
+    return str(config.compute.attention or attention.default_back_end(platform, config.model.dtype))
+
+
+def make_arena(
+    plan: Plan, pool: envs.Pool, folder: Path, mesh: Mesh, layers: Sequence[int] = ()
+) -> Arena:
     """An agent for the checkpoint in `folder`, whose replies carry the states of `layers`."""
-    config = plan.config
+    config, local = plan.config, mesh.local_mesh
     arch = weights.read_architecture(folder)
-    free_form = not config.rollout.constrained
-    thinking = config.prompt.think and free_form
-    tokenizer = Tokenizer(folder, thinking=thinking)
+    tokenizer = Tokenizer(folder, thinking=plan.prompter.thinking)
     if tokenizer.size > arch.vocab_size:
         raise ValueError(f"the tokenizer in {folder} has more tokens than the model has rows")
-    stops = stop_automaton(
-        tokenizer.pieces(),
-        tokenizer.stop_ids,
-        [ACTION_END] if free_form else [],
-        after=THINK_END if thinking else "",
-    )
+    stops = stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, *plan.prompter.stops)
     sampler = Sampler(
-        mesh=plan.mesh,
-        automaton=jax.device_put(stops, NamedSharding(plan.mesh, PartitionSpec())),
+        mesh=local,
+        automaton=jax.device_put(stops, NamedSharding(local, PartitionSpec())),
         max_tokens=config.rollout.reply_tokens,
         max_batch=config.compute.sample_batch,
         layers=tuple(map(arch.layer_index, layers)),
+        attention=attention_back_end(config, jax.default_backend()),
     )
+    hosts.together(lambda: attention.check_back_end(sampler.placement, arch, config.model.dtype))
     agent = Agent(plan.prompter, tokenizer, sampler, config.credit.action_key == "first_tokens")
-    slots = config.rollout.groups * config.rollout.group_size
-    return Arena(agent, pool, slots, config.env.max_error_share)
+    return Arena(agent, pool, _slots(config), config.env.max_error_share)
 
 
-def model_hash(folder: Path) -> str:
-    """Identifies a checkpoint by a megabyte of evenly spread samples of each of its files."""
-    digest = hashlib.sha256()
-    for path in sorted({path for pattern in weights.FILES for path in folder.glob(pattern)}):
-        with path.open("rb") as file:
-            for offset in np.linspace(0, path.stat().st_size, 256, endpoint=False, dtype=int):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
+def make_learner(
+    config: ConfigDict, method: Method, mesh: Mesh, attention: str, vocabulary: int
+) -> Learner:
+    settings = config.optimizer.to_dict()
+    return Learner(
+        loss=Loss(**{**config.loss, "ratio": config.loss.ratio or method.estimator.ratio}),
+        minibatch=settings.pop("minibatch"),
+        minibatch_groups=settings.pop("minibatch_groups"),
+        adamw=AdamW(**settings, mesh=mesh),
+        distribution=Distribution(vocabulary, config.rollout.temperature),
+        dtype=config.model.dtype,
+        placement=sharding.Placement(mesh, attention),
+        layout=row_layout(config, mesh),
+        logit_chunk=config.compute.logit_chunk,
+        remat=config.compute.remat,
+    )
+
+
+def make_prober(config: ConfigDict, agent: Agent) -> Prober:
+    lead_in = agent.tokenizer.encode(config.probe.lead_in)
+    if len(lead_in) >= config.rollout.reply_tokens:
+        raise ValueError(
+            f"probe.lead_in takes {len(lead_in)} tokens, and must fit in a reply with the gold "
+            "answer; raise rollout.reply_tokens"
+        )
+    return Prober(
+        lead_in=lead_in,
+        measure=config.probe.measure,
+        distribution=Distribution(agent.tokenizer.size),
+        placement=agent.sampler.placement,
+        layout=row_layout(config, agent.sampler.mesh),
+        logit_chunk=config.compute.logit_chunk,
+    )
+
+
+def row_layout(config: ConfigDict, mesh: Mesh) -> packing.Layout:
+    return packing.Layout(
+        rows=config.compute.rows * mesh.shape["fsdp"],
+        row_tokens=config.compute.row_tokens,
+        row_reads=config.compute.row_reply_tokens,
+        share_prefixes=config.compute.share_prefixes,
+    )
+
+
+def _slots(config: ConfigDict) -> int:
+    """The episodes that one host plays at a time."""
+    return int(hosts.largest_share(config.rollout.groups) * config.rollout.group_size)

@@ -20,6 +20,7 @@ class Example(NamedTuple):
     reply: Reply
     advantage: float
     clip_scale: float = 1.0
+    group: str = ""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,9 +40,9 @@ def _allowed_table(examples: Sequence[Example]) -> Any:
 
 
 def micro_batches(
-    examples: Sequence[Example], **layout: Any
+    examples: Sequence[Example], layout: packing.Layout
 ) -> Iterator[tuple[packing.Rows, Targets]]:
-    """Packs a mini-batch. `layout` is passed on to `packing.pack`."""
+    """Packs a mini-batch. Only reply tokens are targets, so prompts and tool results never are."""
     lengths = [len(e.reply.tokens) for e in examples]
     flat = Targets(
         tokens=np.concatenate([e.reply.tokens for e in examples], dtype=np.int32),
@@ -54,7 +55,7 @@ def micro_batches(
     )
     # The last prompt token predicts the first reply token, and the last reply token nothing.
     sequences = [e.request.prompt + e.reply.tokens[:-1] for e in examples]
-    for rows in packing.pack(sequences, lengths, **layout):
+    for rows in layout.pack(sequences, lengths):
         targets = Targets(*(None if field is None else field[rows.reads] for field in flat))
         new_turn = np.diff(targets.turn, axis=1, prepend=targets.turn[:, :1]) != 0
         yield (

@@ -1,35 +1,39 @@
 """The training loop: collect, credit, pack and update, evaluate, log, save."""
 
 import contextlib
-from pathlib import Path
+import dataclasses
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from stepcredit import credit, envs
+from stepcredit import credit
+from stepcredit.experiments.play.collect import collect
+from stepcredit.experiments.play.episodes import Episode, to_records
+from stepcredit.experiments.play.evaluation import evaluate
+from stepcredit.experiments.play.tasks import TaskOrder
+from stepcredit.experiments.runtime import hosts
+from stepcredit.experiments.runtime.display import Display, describe_episode
+from stepcredit.experiments.runtime.meter import Meter
+from stepcredit.experiments.runtime.preemption import PreemptedError, Preemption
+from stepcredit.experiments.signals.advantages import Method
 from stepcredit.experiments.storage.checkpoints import Checkpoints
 from stepcredit.experiments.storage.logs import Logs
 from stepcredit.experiments.storage.workdir import Workdir
-from stepcredit.experiments.training import assembly
-from stepcredit.experiments.training.advantages import Method
-from stepcredit.experiments.training.collect import collect
-from stepcredit.experiments.training.display import Display, describe_episode
-from stepcredit.experiments.training.episodes import to_records
-from stepcredit.experiments.training.evaluation import evaluate
-from stepcredit.experiments.training.meter import Meter
-from stepcredit.experiments.training.tasks import TaskOrder, data_hash
+from stepcredit.experiments.training import assembly, origin
 from stepcredit.experiments.training.trainer import Trainer
-from stepcredit.models import weights
 
 
 def train(config: ConfigDict, workdir: Workdir) -> None:
-    """Trains up to `config.iterations`, from the work directory's last checkpoint if it has one."""
+    """Trains up to `config.iterations`, from the work directory's last checkpoint if it has one.
+
+    Raises:
+        PreemptedError: SIGTERM came, and every finished iteration has been saved.
+    """
     method = Method.from_config(config)
-    plan = assembly.plan(config)
-    assembly.check_trainable(plan, method)
+    plan = hosts.together(lambda: assembly.plan_training(config, method))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(workdir.claim(config))
-        display = stack.enter_context(Display(config.iterations))
+        origin.claim(workdir, config, stack)
+        display = stack.enter_context(Display(config.iterations, quiet=not hosts.is_leader()))
         checkpoints = Checkpoints(workdir.checkpoints, config.checkpoint.keep)
         stack.callback(checkpoints.close)
         first = checkpoints.latest + 1 if checkpoints.latest else 0
@@ -44,70 +48,90 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
         )
 
         pool = stack.enter_context(assembly.open_pool(config, workdir.worker_log))
-        trainer = Trainer(plan, method, pool, _initial_model(plan, pool, workdir))
+        trainer = Trainer(plan, method, pool, origin.initial_model(plan, pool, workdir))
         if first:
             trainer.restore(checkpoints)
-        logs = Logs(workdir, first, config.log.max_rollout_mb)
-        stack.callback(logs.close)
-        if logs.superseded:
-            display.say(f"What was logged after the last checkpoint is now in {logs.superseded}")
-        meter = stack.enter_context(Meter())
-        order, eval_tasks = TaskOrder(plan.train_tasks, config.seed), plan.eval_tasks
+        logs = None
+        if hosts.is_leader():
+            logs = stack.enter_context(contextlib.closing(Logs(workdir, first, config)))
+            if logs.superseded:
+                display.say(f"What was logged after the last checkpoint is in {logs.superseded}")
+        meter, preemption = stack.enter_context(Meter()), stack.enter_context(Preemption())
+        _Run(plan, trainer, checkpoints, logs, display, meter, preemption).iterate(first)
 
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    plan: assembly.Plan
+    trainer: Trainer
+    checkpoints: Checkpoints
+    logs: Logs | None  # One host has them.
+    display: Display
+    meter: Meter
+    preemption: Preemption
+
+    def iterate(self, first: int) -> None:
+        config = self.plan.config
+        order = TaskOrder(self.plan.train_tasks, config.seed)
         for iteration in range(first, config.iterations + 1):  # Iteration 0 only evaluates.
             last = iteration == config.iterations
-            metrics = _learn(trainer, order, iteration, logs, meter, display) if iteration else {}
+            try:
+                metrics = self._learn(order, iteration) if iteration else {}
+            except PreemptedError:  # It comes only while collecting, so nothing has changed.
+                self._save(iteration - 1)
+                self.display.say(
+                    f"Stopped after iteration {iteration - 1}. Run it again to resume."
+                )
+                raise
             if last or iteration % config.eval.every == 0:
-                with meter.phase("eval"):
-                    episodes, scores = evaluate(trainer.arena, trainer.actor(), eval_tasks, config)
+                episodes, scores = self._evaluate()
                 metrics |= scores
-            metrics |= meter.read()
-            # The line is written before the checkpoint, so a resumed run never misses one.
-            logs.write_metrics(iteration, metrics)
-            display.show(iteration, metrics)
-            if iteration and (last or iteration % config.checkpoint.every == 0):
-                with meter.phase("save"):
-                    checkpoints.save(iteration, trainer.state())
-        display.say("\n" + describe_episode(episodes[0]))
+            metrics |= self.meter.read()
+            if self.logs:  # Before the checkpoint, so that a resumed run never misses a line.
+                self.logs.write_metrics(iteration, metrics)
+            self.display.show(iteration, metrics)
+            if last or iteration % config.checkpoint.every == 0:
+                self._save(iteration)
+        self.display.say("\n" + describe_episode(episodes[0]))
+
+    def _learn(self, order: TaskOrder, iteration: int) -> dict[str, Any]:
+        trainer, phase = self.trainer, self.meter.phase
+        with phase("collect"):
+            arena = dataclasses.replace(trainer.arena, each_turn=self.preemption.check)
+            actor = trainer.actor()
+            groups, played = collect(arena, actor, order, self.plan.config, iteration)
+            records, steps = to_records(groups, iteration)
+        with phase("annotate"):
+            fingerprints = trainer.annotate(actor, groups, records, steps)
+            del actor  # The update needs its memory.
+        with phase("credit"):
+            result, credited = trainer.method.assign(records, fingerprints, iteration)
+        with phase("update"):
+            learnt = trainer.update(records, steps, result, iteration)
+        with phase("log"):
+            if self.logs:
+                host_of = {name: hosts.owner(i) for i, name in enumerate(_group_names(records))}
+                self.logs.write_rollouts(iteration, records, fingerprints, host_of)
+
+        for warning in credit.diagnose(result.diagnostics):
+            self.display.warn(f"iteration {iteration}: {warning}")
+        for record in records:
+            if "error" in record:
+                self.display.warn(f"an episode is left out as an error: {record['error']}")
+        if learnt["train/skipped_updates"]:
+            self.display.warn(f"iteration {iteration}: a gradient was not finite, and was skipped")
+        return played | credited | learnt
+
+    def _evaluate(self) -> tuple[list[Episode], dict[str, Any]]:
+        with self.meter.phase("eval"):
+            arena, actor = self.trainer.arena, self.trainer.actor()
+            return evaluate(arena, actor, self.plan.eval_tasks, self.plan.config)
+
+    def _save(self, iteration: int) -> None:
+        if iteration > self.checkpoints.latest:
+            with self.meter.phase("save"):
+                self.checkpoints.save(iteration, self.trainer.state())
 
 
-def _learn(
-    trainer: Trainer, order: TaskOrder, iteration: int, logs: Logs, meter: Meter, display: Display
-) -> dict[str, Any]:
-    with meter.phase("collect"):
-        groups, played = collect(trainer.arena, trainer.actor(), order, trainer.config, iteration)
-        records, steps = to_records(groups, iteration)
-    with meter.phase("annotate"):
-        fingerprints = trainer.annotate(records, steps)
-    with meter.phase("credit"):
-        result, credited = trainer.method.assign(records, fingerprints, iteration)
-    with meter.phase("update"):
-        learnt = trainer.update(steps, result, iteration)
-    with meter.phase("log"):
-        logs.write_rollouts(iteration, records, fingerprints)
-
-    for warning in credit.diagnose(result.diagnostics):
-        display.warn(f"iteration {iteration}: {warning}")
-    for record in records:
-        if "error" in record:
-            display.warn(f"an episode is left out as an error: {record['error']}")
-    if learnt["train/skipped_updates"]:
-        display.warn(f"iteration {iteration}: a gradient was not finite, so it was not applied")
-    return played | credited | learnt
-
-
-def _initial_model(plan: assembly.Plan, pool: envs.Pool, workdir: Workdir) -> Path:
-    """The folder of the untrained policy, checked with the tasks against what the run began on."""
-    if plan.config.model.path is not None:
-        folder = weights.locate(plan.config.model.path)
-    else:
-        folder = workdir.initial_model
-        if not workdir.has_results:
-            assembly.make_scratch_model(plan, pool, folder)
-    hashes = {
-        "model files": assembly.model_hash(folder),
-        "training tasks": data_hash(plan.train_tasks),
-        "evaluation tasks": data_hash(plan.eval_tasks),
-    }
-    workdir.record(plan.config, hashes)
-    return folder
+def _group_names(records: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(record["group"] for record in records))

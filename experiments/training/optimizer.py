@@ -33,7 +33,7 @@ def start(weights: Any, mesh: Mesh) -> Trainable:
 
 
 def minibatches(count: int, most: int, seed: int) -> list[list[int]]:
-    """Shuffles `count` steps into the fewest equal mini-batches, so that none is a tiny rest."""
+    """Shuffles `count` items into the fewest equal mini-batches, so that none is a tiny rest."""
     order = np.random.default_rng(seed).permutation(count)
     return [part.tolist() for part in np.array_split(order, -(-count // most))] if count else []
 

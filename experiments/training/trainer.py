@@ -1,6 +1,7 @@
 """The state of a run, and the phases of an iteration that act on it."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,73 +9,67 @@ from typing import Any
 import numpy as np
 
 from stepcredit import credit, envs, models
+from stepcredit.experiments.play.episodes import Episode, Step
+from stepcredit.experiments.play.tasks import seed_of
+from stepcredit.experiments.runtime import hosts
+from stepcredit.experiments.signals import advantages, critic, fingerprints
+from stepcredit.experiments.signals.advantages import Method, Record
+from stepcredit.experiments.signals.fingerprints import Floats
 from stepcredit.experiments.storage.checkpoints import Checkpoints
-from stepcredit.experiments.training import advantages, assembly, critic, fingerprints, optimizer
-from stepcredit.experiments.training.advantages import Method, Record
+from stepcredit.experiments.training import assembly, optimizer, policy
 from stepcredit.experiments.training.batches import Example
-from stepcredit.experiments.training.episodes import Step
-from stepcredit.experiments.training.fingerprints import Floats
-from stepcredit.experiments.training.loss import Loss
-from stepcredit.experiments.training.tasks import seed_of
-from stepcredit.experiments.training.update import Learner
-from stepcredit.models.logprobs import Distribution
+from stepcredit.models import weights
 
 # The hidden states that each reply carries, in this order.
 _VALUE_STATE, _FINGERPRINT_STATE = 0, 1
 
 
 class Trainer:
-    """The policy, the reference, the critic if there is one, and their optimisers."""
+    """The policy, the initial model, the critic if there is one, and their optimisers."""
 
     def __init__(self, plan: assembly.Plan, method: Method, pool: envs.Pool, folder: Path) -> None:
-        self.config, self.mesh, self.method = plan.config, plan.mesh, method
-        config, mesh = plan.config, plan.mesh
+        config = plan.config
+        self.config, self.method = config, method
+        arch = weights.read_architecture(folder)
+        self.mesh = mesh = assembly.make_mesh(config, arch)
         embeds = method.needs("embedding") and config.fingerprint.source != "lexical"
-        self.arena = assembly.make_arena(
-            plan, pool, folder, [-1, *[config.fingerprint.layer] * embeds]
+        layers = [-1, *[config.fingerprint.layer] * embeds]
+        self.arena = assembly.make_arena(plan, pool, folder, mesh, layers)
+        agent, self._width = self.arena.agent, arch.width
+        self.prober = assembly.make_prober(config, agent) if method.needs("info_gain") else None
+        self.learner = assembly.make_learner(
+            config, method, mesh, agent.sampler.attention, agent.tokenizer.size
         )
 
-        self.policy = optimizer.start(models.load(folder, "float32", mesh=mesh), mesh)
-        # Always from the initial checkpoint, so a resumed run keeps its reference.
-        self.reference = (
-            models.load(folder, config.model.dtype, mesh=mesh) if config.loss.kl else None
-        )
-        self._width = self.policy.weights.architecture.width
-
-        settings = config.optimizer.to_dict()
-        minibatch = settings.pop("minibatch")
-        adamw = optimizer.AdamW(**settings, mesh=mesh)
-        compute = config.compute.to_dict()
-        del compute["sample_batch"]
-        self.learner = Learner(
-            loss=Loss(**{**config.loss, "ratio": config.loss.ratio or method.estimator.ratio}),
-            adamw=adamw,
-            minibatch=minibatch,
-            distribution=Distribution(self.arena.agent.tokenizer.size, config.rollout.temperature),
-            dtype=config.model.dtype,
-            mesh=mesh,
-            **compute,
-        )
+        # The initial model always comes from its own files, so a resumed run keeps its reference.
+        trained, self.initial = policy.start(config, folder, mesh, reference=config.loss.kl > 0)
+        self.policy = optimizer.start(trained, mesh)
         self.critic = critic.Critic(
-            adamw=dataclasses.replace(adamw, learning_rate=config.critic.learning_rate),
-            minibatch=minibatch,
+            adamw=dataclasses.replace(
+                self.learner.adamw, learning_rate=config.critic.learning_rate
+            ),
+            minibatch=config.optimizer.minibatch,
             clip=config.critic.clip,
         )
-        self.head = critic.start(self._width, config.seed, mesh) if method.needs("value") else None
+        self.head = critic.start(arch.width, config.seed, mesh) if method.needs("value") else None
 
     def actor(self) -> models.Decoder:
-        """The current policy in the compute dtype. It is valid until the next update."""
-        model: models.Decoder = self.policy.weights.astype(self.config.model.dtype)
-        return model
+        """The current policy, laid out for sampling. It is valid until the next update."""
+        return policy.actor(self.policy.weights, self.initial, self.config.model.dtype, self.mesh)
 
-    def annotate(self, records: Sequence[Record], steps: Sequence[Step | None]) -> Floats | None:
+    def annotate(
+        self,
+        actor: models.Decoder,
+        groups: Sequence[Sequence[Episode]],
+        records: Sequence[Record],
+        steps: Sequence[Step | None],
+    ) -> Floats | None:
         """Adds what the estimator needs to the records, and returns the distinct fingerprints."""
         if self.head is not None:
             states = advantages.prompt_states(steps, _VALUE_STATE, self._width)
-            for record, value in zip(
-                records, critic.values(self.head.weights, states), strict=True
-            ):
-                record["value"] = float(value)
+            advantages.fill(records, "value", critic.values(self.head.weights, states).tolist())
+        if self.prober is not None:
+            advantages.fill(records, "info_gain", self._gains(actor, groups))
         if not self.method.needs("embedding"):
             return None
         if self.config.fingerprint.source == "prompt":
@@ -85,15 +80,24 @@ class Trainer:
                 records, prompts, lambda distinct: np.stack([state_of[p] for p in distinct])
             )
         texts = [record["observation"] for record in records]
-        return advantages.attach_fingerprints(records, texts, self._embed)
+        return advantages.attach_fingerprints(
+            records, texts, lambda distinct: self._embed(actor, distinct)
+        )
 
     def update(
-        self, steps: Sequence[Step | None], result: credit.Credit, iteration: int
+        self,
+        records: Sequence[Record],
+        steps: Sequence[Step | None],
+        result: credit.Credit,
+        iteration: int,
     ) -> dict[str, float]:
         seed = seed_of(self.config.seed, "update", iteration)
-        columns = zip(steps, result.advantage.tolist(), result.clip_scale.tolist(), strict=True)
-        examples = [Example(s.request, s.reply, a, scale) for s, a, scale in columns if s]
-        self.policy, metrics = self.learner.update(self.policy, self.reference, examples, seed)
+        examples = [
+            Example(step.request, step.reply, r["advantage"], r.get("clip_scale", 1.0), r["group"])
+            for r, step in zip(records, steps, strict=True)
+            if step
+        ]
+        self.policy, metrics = self.learner.update(self.policy, self.initial, examples, seed)
         if self.head is not None:
             if "return" not in result.parts:
                 raise ValueError(
@@ -117,11 +121,28 @@ class Trainer:
         self.policy = optimizer.Trainable(items["weights"], items["optimizer"])
         self.head = items.get("critic")
 
-    def _embed(self, texts: list[str]) -> Floats:
+    def _gains(
+        self, actor: models.Decoder, groups: Sequence[Sequence[Episode]]
+    ) -> list[float | None]:
+        """One for each record. A group stays on one host, where its equal probes tie exactly."""
+
+        def probe(mine: list[Sequence[Episode]]) -> list[list[float | None]]:
+            assert self.prober is not None
+            found = iter(self.prober.gains(actor, self.arena.agent, [*itertools.chain(*mine)]))
+            # An episode that broke before its first step still has a record.
+            return [[gain for _ in group for gain in next(found) or [None]] for group in mine]
+
+        return list(itertools.chain(*hosts.spread(probe, groups)))
+
+    def _embed(self, actor: models.Decoder, texts: list[str]) -> Floats:
         if self.config.fingerprint.source == "lexical":
             return credit.lexical_fingerprints(texts)
-        tokenizer, layers = self.arena.agent.tokenizer, [self.config.fingerprint.layer]
-        rows = self.config.compute.rows
-        return np.asarray(
-            fingerprints.from_model(self.actor(), tokenizer, texts, layers, self.mesh, rows)[0]
-        )
+        agent, layers = self.arena.agent, [self.config.fingerprint.layer]
+
+        def embed(mine: list[str]) -> list[Floats]:
+            where, rows = agent.sampler.placement, self.config.compute.rows
+            return list(
+                fingerprints.from_model(actor, agent.tokenizer, mine, layers, where, rows)[0]
+            )
+
+        return np.stack(hosts.spread(embed, texts))

@@ -3,52 +3,53 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
 
 from stepcredit.experiments.training import optimizer
 from stepcredit.experiments.training.batches import Example, micro_batches
 from stepcredit.experiments.training.loss import Loss, Targets
+from stepcredit.experiments.training.policy import Weights, assemble
 from stepcredit.models import Decoder, packing, sharding
 from stepcredit.models.logprobs import Distribution, token_log_probs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Learner:
-    """Turns examples into new weights. The last six fields are a config's `compute` keys."""
+    """Turns examples into new weights.
+
+    Its methods take the frozen `initial` model, which is the KL term's reference and what adapters
+    attach to. It is None where there is neither.
+    """
 
     loss: Loss
     adamw: optimizer.AdamW
     minibatch: int
+    minibatch_groups: int | None = None
     distribution: Distribution
     dtype: str
-    mesh: Mesh
-    rows: int
-    row_tokens: int
-    row_reply_tokens: int
+    placement: sharding.Placement
+    layout: packing.Layout
     logit_chunk: int
-    share_prefixes: bool
     remat: bool
 
     def update(
         self,
         policy: optimizer.Trainable,
-        reference: Decoder | None,
+        initial: Decoder | None,
         examples: Sequence[Example],
         seed: int,
     ) -> tuple[optimizer.Trainable, dict[str, float]]:
         """One epoch. `policy` is donated: use the one that is returned."""
-        grads = optimizer.zeros_like(policy.weights, self.mesh)
+        grads = optimizer.zeros_like(policy.weights, self.placement.mesh)
         reports = []
-        for indices in optimizer.minibatches(len(examples), self.minibatch, seed):
-            minibatch = [examples[i] for i in indices]
-            grads, report = self.gradient(policy.weights, reference, minibatch, grads)
+        for minibatch in self._minibatches(examples, seed):
+            grads, report = self.gradient(policy.weights, initial, minibatch, grads)
             policy, norm, grads = self.adamw.step(policy, grads)
             reports.append(report | {"grad_norm": float(norm)})
 
@@ -62,20 +63,22 @@ class Learner:
         metrics["train/skipped_updates"] = len(reports) - len(taken)
         return policy, metrics
 
+    def _minibatches(self, examples: Sequence[Example], seed: int) -> Iterator[list[Example]]:
+        units: dict[object, list[Example]] = {}
+        for i, example in enumerate(examples):
+            units.setdefault(example.group if self.minibatch_groups else i, []).append(example)
+        listed, most = list(units.values()), self.minibatch_groups or self.minibatch
+        for indices in optimizer.minibatches(len(listed), most, seed):
+            yield [example for i in indices for example in listed[i]]
+
     def gradient(
-        self, weights: Decoder, reference: Decoder | None, examples: Sequence[Example], grads: Any
+        self, weights: Weights, initial: Decoder | None, examples: Sequence[Example], grads: Any
     ) -> tuple[Any, dict[str, float]]:
         """Adds a mini-batch's gradient to `grads`, and reports the loss and its terms."""
         parts = []
-        for batch in micro_batches(
-            examples,
-            rows=self.rows * self.mesh.shape["fsdp"],
-            row_tokens=self.row_tokens,
-            row_reads=self.row_reply_tokens,
-            share_prefixes=self.share_prefixes,
-        ):
-            rows, targets = sharding.shard_rows(batch, self.mesh)
-            grads, part = self.accumulate(weights, reference, rows, targets, grads)
+        for batch in micro_batches(examples, self.layout):
+            rows, targets = sharding.shard_rows(batch, self.placement.mesh)
+            grads, part = self.accumulate(weights, initial, rows, targets, grads)
             parts.append(part)
         parts = jax.device_get(parts)
         report = {name: float(sum(part[name] for part in parts)) for name in parts[0]}
@@ -84,8 +87,8 @@ class Learner:
     @functools.partial(jax.jit, static_argnums=0, donate_argnames="grads")
     def accumulate(
         self,
-        weights: Decoder,
-        reference: Decoder | None,
+        weights: Weights,
+        initial: Decoder | None,
         rows: packing.Rows,
         targets: Targets,
         grads: Any,
@@ -93,18 +96,18 @@ class Learner:
         """One micro-batch: the reference pass, the policy pass and its backward pass."""
 
         def score(model: Decoder) -> tuple[jax.Array, jax.Array]:
-            hidden = rows.run(model, remat=self.remat).hidden
+            hidden = rows.run(model, self.placement, remat=self.remat).hidden
             return token_log_probs(
                 model, hidden, targets.tokens, targets.allowed, self.distribution, self.logit_chunk
             )
 
-        reference_log_probs = None if reference is None else score(reference)[0]
+        reference_log_probs = score(initial)[0] if initial is not None and self.loss.kl else None
 
-        def objective(weights: Decoder) -> tuple[jax.Array, dict[str, jax.Array]]:
-            log_probs, entropy = score(weights.astype(self.dtype))
+        def objective(weights: Weights) -> tuple[jax.Array, dict[str, jax.Array]]:
+            log_probs, entropy = score(assemble(weights, initial, self.dtype))
             terms = self.loss(log_probs, entropy, reference_log_probs, targets)
             gap = jnp.abs(log_probs - targets.old_log_probs)
             return terms["loss"], terms | {"gap": jnp.max(gap, where=targets.weight > 0, initial=0)}
 
         new_grads, terms = jax.grad(objective, has_aux=True)(weights)
-        return sharding.constrain(optax.tree.add(grads, new_grads), self.mesh), terms
+        return sharding.constrain(optax.tree.add(grads, new_grads), self.placement.mesh), terms

@@ -172,7 +172,7 @@ def test_a_model_embeds_each_distinct_observation_once(score, monkeypatch):
         calls.append((path, texts, layers))
         return np.eye(len(texts), dtype=np.float32)[None]
 
-    monkeypatch.setattr("stepcredit.experiments.training.fingerprints.from_checkpoint", orthogonal)
+    monkeypatch.setattr("stepcredit.experiments.signals.fingerprints.from_checkpoint", orthogonal)
     flags = ["--estimator=bipace", "--fingerprint=org/model", "--layer", "-8", *BY_HAND[1:]]
     result = score(STEPS, *flags, "variant=state")
     assert result.advantage == EXPECTED

@@ -21,7 +21,7 @@ def test_packed_rows_equal_separate_sequences(qwen_like, share):
 
     run = jax.jit(lambda rows: model.logits(rows.run(model).hidden))
     found = np.full_like(np.concatenate(expected), np.nan)
-    for rows in packing.pack(sequences, reads, **LAYOUT, share_prefixes=share):
+    for rows in packing.Layout(**LAYOUT, share_prefixes=share).pack(sequences, reads):
         used = rows.reads != packing.NO_READ
         found[rows.reads[used]] = np.asarray(run(rows))[used]
     np.testing.assert_allclose(found, np.concatenate(expected), atol=1e-4)
@@ -29,7 +29,7 @@ def test_packed_rows_equal_separate_sequences(qwen_like, share):
 
 def test_a_shared_prefix_is_stored_once():
     sequences = [(5, 6, 8), (5, 6, 7, 9), (4,)]
-    (rows,) = packing.pack(sequences, [1, 2, 1], rows=1, row_tokens=7, row_reads=5)
+    (rows,) = packing.Layout(rows=1, row_tokens=7, row_reads=5).pack(sequences, [1, 2, 1])
     assert rows.ids.tolist() == [[4, 5, 6, 7, 9, 8, 0]]
     assert rows.positions.tolist() == [[0, 0, 1, 2, 3, 2, 0]]
     assert rows.ends.tolist() == [[1, 6, 6, 5, 5, 6, 7]]
@@ -39,4 +39,4 @@ def test_a_shared_prefix_is_stored_once():
 
 def test_a_sequence_is_never_cut():
     with pytest.raises(ValueError, match="25 tokens does not fit"):
-        list(packing.pack([(1,) * 25], [1], **LAYOUT))
+        list(packing.Layout(**LAYOUT).pack([(1,) * 25], [1]))

@@ -7,11 +7,11 @@ import pytest
 
 from stepcredit import credit, envs
 from stepcredit.experiments.configs import base
-from stepcredit.experiments.training import evaluation, tasks
-from stepcredit.experiments.training.agent import Agent
-from stepcredit.experiments.training.collect import Arena, collect
-from stepcredit.experiments.training.episodes import Episode, to_records
-from stepcredit.experiments.training.prompts import Prompter
+from stepcredit.experiments.play import evaluation, tasks
+from stepcredit.experiments.play.agent import Agent
+from stepcredit.experiments.play.collect import Arena, collect
+from stepcredit.experiments.play.episodes import Episode, to_records
+from stepcredit.experiments.play.prompts import Prompter
 from stepcredit.models.sampler import Reply
 from stepcredit.models.tokenizer import Tokenizer
 

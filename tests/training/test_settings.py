@@ -38,7 +38,7 @@ QUICKSTART = "configs/quickstart.py"
         ("--config.credit.estimator=gigp", "gigpo"),
         ("--config.credit.gigpo.gamma=0.9", "has no effect: credit.estimator is bipace"),
         ("--config.credit.bipace.variant=z", "variant"),
-        ("--config.credit.estimator=a2tgpo", "chores have no gold answers"),
+        ("--config.credit.estimator=a2tgpo", "gold answers, and chores has tasks with none"),
         ("--config.eval.split=train", "is in both env.split=train and eval.split=train"),
         ("--config.eval.split=dev", "no split 'dev'"),
         ("--config.env.options.size=3", "unexpected keyword argument 'size'"),

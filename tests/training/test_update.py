@@ -30,9 +30,16 @@ def learner(mesh=None, learning_rate=1e-2, **changes):
         learning_rate=learning_rate, weight_decay=0.01, max_grad_norm=1.0, mesh=mesh
     )
     settings = {"loss": LOSS, "minibatch": 64, "distribution": Distribution(VOCABULARY)}
-    layout = {"rows": 1, "row_tokens": 48, "row_reply_tokens": 16, "logit_chunk": 6}
-    compute = {"dtype": "float32", "share_prefixes": True, "remat": True}
-    return Learner(adamw=adamw, mesh=mesh, **settings | layout | compute | changes)
+    compute = {"dtype": "float32", "logit_chunk": 6, "remat": True}
+    layout = {"rows": 1, "row_tokens": 48, "row_reads": 16, "share_prefixes": True}
+    layout |= {key: changes.pop(key) for key in layout if key in changes}
+    layout["rows"] *= mesh.shape["fsdp"]
+    return Learner(
+        adamw=adamw,
+        placement=sharding.Placement(mesh, changes.pop("attention", "xla")),
+        layout=packing.Layout(**layout),
+        **settings | compute | changes,
+    )
 
 
 def example(prompt, reply, advantage):
@@ -62,7 +69,7 @@ def halved(model):
 def plain_gradient(folder):
     """The loss written out once more: one padded sequence per row, with all of its logits."""
     ids, mask, old, advantage = np.zeros((4, len(EXAMPLES), 40))
-    for i, (request, reply, value, _) in enumerate(EXAMPLES):
+    for i, (request, reply, value, *_) in enumerate(EXAMPLES):
         start, stop = len(request.prompt), len(request.prompt + reply.tokens)
         ids[i, :stop], mask[i, start:stop] = request.prompt + reply.tokens, 1
         old[i, start:stop], advantage[i] = reply.log_probs, value
@@ -90,11 +97,21 @@ def plain_gradient(folder):
     [
         ((1, 1), {"rows": 1}),
         ((1, 1), {"rows": 4, "share_prefixes": False, "remat": False}),
-        ((1, 1), {"row_tokens": 256, "row_reply_tokens": 128, "logit_chunk": 128}),
+        ((1, 1), {"row_tokens": 256, "row_reads": 128, "logit_chunk": 128}),
         ((4, 1), {}),
         ((2, 2), {}),
+        ((1, 4), {}),
+        ((2, 2), {"attention": "splash_interpreted", "row_tokens": 128, "row_reads": 64}),
     ],
-    ids=["7 micro-batches", "2 micro-batches", "1 shared row", "4x1 devices", "2x2 devices"],
+    ids=[
+        "7 micro-batches",
+        "2 micro-batches",
+        "1 shared row",
+        "4x1 devices",
+        "2x2 devices",
+        "4-way tensor with 2 key-value heads",
+        "splash",
+    ],
 )
 def test_the_gradient_is_that_of_a_plain_loss(qwen_like, devices, changes):
     mesh = sharding.make_mesh(*devices)
@@ -109,7 +126,7 @@ def test_the_gradient_is_that_of_a_plain_loss(qwen_like, devices, changes):
 
 def test_an_empty_micro_batch_adds_nothing(qwen_like):
     model = models.load(qwen_like)
-    (batch,) = micro_batches(EXAMPLES[:1], rows=2, row_tokens=48, row_reads=16)
+    (batch,) = micro_batches(EXAMPLES[:1], packing.Layout(rows=2, row_tokens=48, row_reads=16))
     mesh = sharding.make_mesh(1)
     empty = sharding.shard_rows(jax.tree.map(lambda x: x[1:], batch), mesh)
     grads, terms = learner().accumulate(model, model, *empty, optimizer.zeros_like(model, mesh))
@@ -119,7 +136,9 @@ def test_an_empty_micro_batch_adds_nothing(qwen_like):
 def test_each_advantage_lands_on_its_own_tokens():
     replies = {0.5: range(10, 13), -2.0: range(100, 140), 7.0: [200]}
     examples = [example([9 - i, 1], reply, a) for i, (a, reply) in enumerate(replies.items())]
-    ((rows, targets),) = micro_batches(examples, rows=2, row_tokens=64, row_reads=42)
+    ((rows, targets),) = micro_batches(
+        examples, packing.Layout(rows=2, row_tokens=64, row_reads=42)
+    )
     real = targets.weight > 0
     assert np.array_equal(real, rows.reads != packing.NO_READ)
     assert targets.weight.sum() == pytest.approx(1)
@@ -153,7 +172,7 @@ def test_sampler_and_trainer_agree_before_and_after_an_update(qwen_like, tempera
 
 def test_a_rate_of_one_millionth_moves_the_weights_under_bfloat16(qwen_like):
     train = learner(learning_rate=1e-6, dtype="bfloat16")
-    policy = optimizer.start(models.load(qwen_like), train.mesh)
+    policy = optimizer.start(models.load(qwen_like), train.placement.mesh)
     policy, _ = train.update(policy, None, EXAMPLES, seed=0)
     moved = policy.weights.layers.mlp.up_proj.weight[...]
     start = models.load(qwen_like).layers.mlp.up_proj.weight[...]
@@ -162,7 +181,7 @@ def test_a_rate_of_one_millionth_moves_the_weights_under_bfloat16(qwen_like):
 
 def test_a_gradient_that_is_not_finite_changes_nothing_and_is_counted(qwen_like):
     train, reference = learner(), models.load(qwen_like)
-    policy = optimizer.start(models.load(qwen_like), train.mesh)
+    policy = optimizer.start(models.load(qwen_like), train.placement.mesh)
     policy, _ = train.update(policy, reference, EXAMPLES, seed=0)
     before = jax.tree.map(np.array, policy)
     poisoned = [EXAMPLES[0]._replace(advantage=np.nan), *EXAMPLES]
@@ -184,7 +203,7 @@ def test_the_optimizer_is_optax_adamw_with_clipping():
 
 def test_random_batches_compile_once(qwen_like):
     train, rng = learner(minibatch=3), np.random.default_rng(0)
-    policy = optimizer.start(models.load(qwen_like), train.mesh)
+    policy = optimizer.start(models.load(qwen_like), train.placement.mesh)
     before = Learner.accumulate._cache_size(), optimizer.AdamW.step._cache_size()
     for _ in range(50):
         sizes = rng.integers(1, 16, (rng.integers(1, 6), 2))
@@ -197,7 +216,7 @@ def test_random_batches_compile_once(qwen_like):
 def test_qwens_vocabulary_makes_no_array_of_all_logits(qwen_like):
     arch = dataclasses.replace(models.load(qwen_like).architecture, vocab_size=151_936)
     model = jax.eval_shape(lambda: models.Decoder(arch, nnx.Rngs(0)))
-    (batch,) = micro_batches(EXAMPLES, rows=2, row_tokens=1024, row_reads=512)
+    (batch,) = micro_batches(EXAMPLES, packing.Layout(rows=2, row_tokens=1024, row_reads=512))
     program = Learner.accumulate.lower(learner(logit_chunk=16), model, model, *batch, model)
     shapes = re.findall(r"tensor<([\dx]*151936[\dx]*)x[a-z]", program.as_text())
     largest = max(np.prod([int(n) for n in shape.split("x")]) for shape in shapes)

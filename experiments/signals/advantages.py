@@ -8,9 +8,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from stepcredit import credit
+from stepcredit.experiments.play.episodes import Step
+from stepcredit.experiments.runtime import hosts
 from stepcredit.experiments.settings.loading import estimator_section
-from stepcredit.experiments.training.episodes import Step
-from stepcredit.experiments.training.fingerprints import Floats, unit
+from stepcredit.experiments.signals.fingerprints import Floats, unit
 
 Record = dict[str, Any]
 Key = TypeVar("Key")
@@ -44,14 +45,12 @@ class Method:
         steps = records
         if fingerprints is not None:
             steps = [{**r, "embedding": fingerprints[r["fingerprint"]]} for r in records]
-        result = credit.estimate(self.name, steps, **options)
+        # On one host, since a GPU's sums round differently each time.
+        result = hosts.on_leader(lambda: credit.estimate(self.name, steps, **options))
 
-        columns = {"advantage": result.advantage}
+        fill(records, "advantage", result.advantage.tolist())
         if np.any(result.clip_scale != 1):
-            columns["clip_scale"] = result.clip_scale
-        for name, column in columns.items():
-            for record, value in zip(records, np.asarray(column).tolist(), strict=True):
-                record[name] = value
+            fill(records, "clip_scale", result.clip_scale.tolist())
 
         metrics = {f"credit/{name}": float(value) for name, value in result.diagnostics.items()}
         metrics["credit/nonzero_share"] = float(np.mean(result.advantage != 0))
@@ -61,6 +60,11 @@ class Method:
             f"schedule/{name}": options[name] for name in first if first[name] != last[name]
         }
         return result, metrics
+
+
+def fill(records: Sequence[Record], field: str, values: Sequence[Any]) -> None:
+    for record, value in zip(records, values, strict=True):
+        record[field] = value
 
 
 def prompt_states(steps: Sequence[Step | None], layer: int, width: int) -> Floats:
@@ -74,6 +78,5 @@ def attach_fingerprints(
 ) -> Floats:
     """Embeds each distinct key once, and points each record's `fingerprint` at its key's row."""
     rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-    for record, key in zip(records, keys, strict=True):
-        record["fingerprint"] = rows[key]
+    fill(records, "fingerprint", [rows[key] for key in keys])
     return embed(list(rows))

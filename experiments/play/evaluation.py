@@ -7,9 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from stepcredit import envs
-from stepcredit.experiments.training.collect import Arena, summarise
-from stepcredit.experiments.training.episodes import Episode, sound
-from stepcredit.experiments.training.tasks import data_hash, seed_of
+from stepcredit.experiments.play.collect import Arena, summarise
+from stepcredit.experiments.play.episodes import Episode, sound
+from stepcredit.experiments.play.tasks import data_hash, seed_of
 from stepcredit.models import Decoder
 
 _Z = 1.959964  # 95%
@@ -31,9 +31,10 @@ def evaluate(
     Episodes that end in an error are not counted. Long ones are likelier to, so leaving them out
     could flatter the policy: the interval covers their having all been lost, or all won.
     """
-    episodes = [Episode(task, seed_of(config.seed, "eval", task.id)) for task in tasks]
+    fresh = [[Episode(task, seed_of(config.seed, "eval", task.id))] for task in tasks]
     horizon = config.eval.horizon or config.env.horizon
-    arena.play(model, episodes, horizon=horizon, temperature=config.eval.temperature)
+    played = arena.play_groups(model, fresh, horizon=horizon, temperature=config.eval.temperature)
+    episodes = [episode for (episode,) in played]
     arena.check_errors(episodes)
 
     counted = sound(episodes)

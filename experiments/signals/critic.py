@@ -31,7 +31,8 @@ def start(width: int, seed: int, mesh: Mesh) -> optimizer.Trainable:
         "out": jnp.zeros(_HIDDEN),
         "out_bias": jnp.zeros(()),
     }
-    return optimizer.start(jax.device_put(head, sharding.weight_shardings(head, mesh)), mesh)
+    placed = jax.device_put(jax.device_get(head), sharding.weight_shardings(head, mesh))
+    return optimizer.start(placed, mesh)
 
 
 @jax.jit

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import Mesh
 
 from stepcredit import models
 from stepcredit.models import packing, sharding, weights
@@ -26,9 +25,15 @@ def unit(vectors: Floats) -> Floats:
     return np.asarray(vectors / np.maximum(norms, 1e-30), np.float32)
 
 
-@functools.partial(jax.jit, static_argnames="layers")
-def _states(model: models.Decoder, rows: packing.Rows, layers: tuple[int, ...]) -> jax.Array:
-    return jnp.asarray(rows.run(model, tap=True).taps)[np.array(layers)].astype(jnp.float32)
+@functools.partial(jax.jit, static_argnames=("layers", "placement"))
+def states(
+    model: models.Decoder,
+    rows: packing.Rows,
+    layers: tuple[int, ...],
+    placement: sharding.Placement,
+) -> jax.Array:
+    taps = jnp.asarray(rows.run(model, placement, tap=True).taps)
+    return taps[np.array(layers)].astype(jnp.float32)
 
 
 def from_model(
@@ -36,7 +41,7 @@ def from_model(
     tokenizer: Tokenizer,
     texts: Sequence[str],
     layers: Sequence[int],
-    mesh: Mesh,
+    placement: sharding.Placement,
     rows: int = 1,
 ) -> Floats:
     """Unit vectors [layers, texts, width] of raw texts, with no chat template."""
@@ -45,16 +50,15 @@ def from_model(
     sequences = [tokenizer.encode(text)[-_MAX_TOKENS:] or tokenizer.stop_ids[:1] for text in texts]
     row_tokens = bucket(max(map(len, sequences), default=1), 128)
     found = np.zeros((len(layers), len(texts), model.architecture.width), np.float32)
-    for batch in packing.pack(
-        sequences,
-        [1] * len(texts),
-        rows=rows * mesh.shape["fsdp"],
+    layout = packing.Layout(
+        rows=rows * placement.mesh.shape["fsdp"],
         row_tokens=row_tokens,
         row_reads=row_tokens // _TOKENS_PER_READ,
-    ):
-        states = np.asarray(_states(model, sharding.shard_rows(batch, mesh), indices))
+    )
+    for batch in layout.pack(sequences, [1] * len(texts)):
+        read = states(model, sharding.shard_rows(batch, placement.mesh), indices, placement)
         used = batch.reads != packing.NO_READ
-        found[:, batch.reads[used]] = states[:, used]
+        found[:, batch.reads[used]] = np.asarray(read)[:, used]
     return unit(found)
 
 
@@ -63,4 +67,5 @@ def from_checkpoint(
 ) -> Floats:
     """As `from_model`, for a model that is not loaded yet."""
     folder, mesh = weights.locate(path_or_hub_id), sharding.make_mesh()
-    return from_model(models.load(folder, mesh=mesh), Tokenizer(folder), texts, layers, mesh)
+    model = models.load(folder, mesh=mesh)
+    return from_model(model, Tokenizer(folder), texts, layers, sharding.Placement(mesh))

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import jax
 
-_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"  # Also when it came from the cache.
+_CACHE_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
 
 
 class Meter:
@@ -39,4 +40,4 @@ class Meter:
         return reading
 
     def _count(self, event: str, duration_secs: float, **_: Any) -> None:
-        self._compiles += event == _COMPILE_EVENT
+        self._compiles += (event == _COMPILE_EVENT) - (event == _CACHE_HIT_EVENT)

@@ -11,7 +11,7 @@ import rich.live
 import rich.progress_bar
 import rich.text
 
-from stepcredit.experiments.training.episodes import Episode
+from stepcredit.experiments.play.episodes import Episode
 
 _QUIET_SECONDS = 10.0  # Without a terminal, at most one line of progress in this time.
 
@@ -40,9 +40,11 @@ def describe_episode(episode: Episode) -> str:
 class Display:
     """A live status on a terminal, and occasional plain lines anywhere else."""
 
-    def __init__(self, iterations: int) -> None:
+    def __init__(self, iterations: int, *, quiet: bool = False) -> None:
         self._iterations = iterations
-        self._console = rich.console.Console(highlight=False, markup=False, emoji=False)
+        self._console = rich.console.Console(
+            highlight=False, markup=False, emoji=False, quiet=quiet
+        )
         self._live = rich.live.Live(console=self._console, transient=True, auto_refresh=False)
         self._times: list[float] = []
         self._last_line = -_QUIET_SECONDS

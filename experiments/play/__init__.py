@@ -1,0 +1,1 @@
+"""From tasks to finished episodes: prompts, the agent, collection and evaluation."""

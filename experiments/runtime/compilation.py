@@ -1,0 +1,15 @@
+"""Keeps compiled programs on disk, so that a restart does not wait for them again."""
+
+import os
+
+import jax
+
+from stepcredit.envs.files import cache_dir
+
+
+def use_persistent_cache() -> None:
+    """JAX's own environment variables come first: they move the cache, or switch it off."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

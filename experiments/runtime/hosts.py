@@ -1,0 +1,131 @@
+"""Several hosts that act as one. With a single host, everything here is a plain call.
+
+Each host plays its own groups on its own devices, without waiting for the others. Then all get
+all the episodes. So they pack the same batches and make the same collective calls whatever was
+played, and the number of hosts does not change a result. Every host must call each function here,
+in the same order.
+"""
+
+import argparse
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from stepcredit.experiments.runtime.preemption import PreemptedError
+from stepcredit.models.sampler import bucket
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_SHARED_ERRORS = (PreemptedError, ValueError, OSError)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts", "Run the same command on each.")
+    group.add_argument(
+        "--distributed", action="store_true", help="find the others on a TPU pod, GKE or Slurm"
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="or name host 0's address,")
+    group.add_argument("--hosts", type=int, metavar="N", help="the number of hosts,")
+    group.add_argument("--host-index", type=int, metavar="I", help="and this one's index")
+    group.add_argument(
+        "--host-timeout",
+        type=int,
+        default=100,
+        metavar="SECONDS",
+        help="exit when another host has been dead for this long (default: 100)",
+    )
+
+
+def connect(args: argparse.Namespace) -> None:
+    """Joins the other hosts, but only on request: detection contacts a cloud's metadata server."""
+    named = (args.coordinator, args.hosts, args.host_index)
+    settings: dict[str, Any] = {}
+    if named != (None, None, None):
+        if None in named or not 0 <= args.host_index < args.hosts or ":" not in args.coordinator:
+            raise ValueError(
+                "give all of --coordinator=HOST:PORT, --hosts=N and --host-index, from 0 to N-1"
+            )
+        loopback = args.coordinator.startswith(("127.", "localhost:"))
+        settings = {
+            "coordinator_address": args.coordinator,
+            "coordinator_bind_address": args.coordinator if loopback else None,
+            "num_processes": args.hosts,
+            "process_id": args.host_index,
+            "cluster_detection_method": "deactivate",
+        }
+    elif not args.distributed:
+        return
+    elif gpus := os.environ.get("SLURM_GPUS_ON_NODE"):  # JAX would take only one for each task.
+        settings = {"local_device_ids": list(range(int(gpus)))}
+    if args.host_timeout < 1:
+        raise ValueError("--host-timeout must be at least 1")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(
+            **settings,
+            heartbeat_timeout_seconds=args.host_timeout,
+            shutdown_timeout_seconds=args.host_timeout,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"cannot join the other hosts: {str(error).splitlines()[0]}\n"
+            "Away from a TPU pod, GKE or Slurm, give --coordinator, --hosts and --host-index."
+        ) from error
+
+
+def is_leader() -> bool:
+    """Whether this is the host that writes the logs."""
+    return jax.process_index() == 0
+
+
+def owner(index: int) -> int:
+    """The host to which `spread` gives an item."""
+    return index % int(jax.process_count())
+
+
+def largest_share(items: int) -> int:
+    """The most that `spread` gives one host."""
+    return -(-items // int(jax.process_count()))
+
+
+def gather(value: T) -> list[T]:
+    """Every host's value, by host."""
+    if jax.process_count() == 1:
+        return [value]
+    message = np.frombuffer(pickle.dumps(value), np.uint8)
+    longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
+    padded = np.pad(message, (0, bucket(longest, 2**16) - len(message)))
+    return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def together(function: Callable[[], T]) -> T:
+    """This host's result. If the call is refused or pre-empted on any host, it is on all."""
+    try:
+        result = function()
+    except _SHARED_ERRORS as error:
+        kind = next(kind for kind in _SHARED_ERRORS if isinstance(error, kind))
+        gather(kind(f"on host {jax.process_index()}, {error}"))
+        raise
+    for failure in gather(None):
+        if failure is not None:
+            raise failure
+    return result
+
+
+def on_leader(function: Callable[[], T]) -> T:
+    """Calls a function on one host, and gives all of them its result."""
+    results: list[Any] = gather(together(function if is_leader() else lambda: None))
+    return results[0]  # type: ignore[no-any-return]
+
+
+def spread(function: Callable[[list[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
+    """`function(items)`, of which each host works out its share, even an empty one."""
+    count = jax.process_count()
+    shares = gather(together(lambda: function(list(items[jax.process_index() :: count]))))
+    return [shares[owner(index)][index // count] for index in range(len(items))]

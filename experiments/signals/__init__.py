@@ -1,0 +1,1 @@
+"""From episodes to advantages, and what estimators need: fingerprints, gains and values."""

@@ -1,0 +1,77 @@
+"""Ties a run to what it began from: one work directory, config, model and set of tasks."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from stepcredit import envs
+from stepcredit.experiments.play.tasks import data_hash
+from stepcredit.experiments.runtime import hosts
+from stepcredit.experiments.settings.loading import flatten
+from stepcredit.experiments.storage.workdir import Workdir
+from stepcredit.experiments.training import assembly
+from stepcredit.models import weights
+
+
+def claim(workdir: Workdir, config: ConfigDict, stack: contextlib.ExitStack) -> None:
+    """Holds the work directory until `stack` closes, once all hosts agree on it and the config."""
+
+    def hold() -> None:
+        stack.enter_context(workdir.claim(config))
+
+    def look() -> None:
+        if not workdir.manifest.exists():
+            raise ValueError(f"{workdir.path} is not shared; use a gs:// path or a shared disk")
+
+    _check_agreement(flatten(config))
+    hosts.on_leader(hold)
+    hosts.together(look)
+
+
+def initial_model(plan: assembly.Plan, pool: envs.Pool, workdir: Workdir) -> Path:
+    """The folder of the untrained policy, checked with the tasks against what the run began on."""
+    config = plan.config
+
+    def create() -> None:
+        if not workdir.has_results:
+            workdir.store_initial_model(lambda to: assembly.make_scratch_model(plan, pool, to))
+
+    if config.model.path is None:
+        hosts.on_leader(create)
+    folder = hosts.together(lambda: locate(config, workdir))
+    hashes = {
+        "model files": model_hash(folder),
+        "training tasks": data_hash(plan.train_tasks),
+        "evaluation tasks": data_hash(plan.eval_tasks),
+    }
+    _check_agreement(hashes)
+    hosts.on_leader(lambda: workdir.record(config, hashes))
+    return folder
+
+
+def locate(config: ConfigDict, workdir: Workdir) -> Path:
+    """The local folder of a run's untrained policy."""
+    path = config.model.path
+    return workdir.initial_model() if path is None else weights.locate(path)
+
+
+def model_hash(folder: Path) -> str:
+    """Identifies a checkpoint by a megabyte of evenly spread samples of each of its files."""
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in weights.FILES for path in folder.glob(pattern)}):
+        with path.open("rb") as file:
+            for offset in np.linspace(0, path.stat().st_size, 256, endpoint=False, dtype=int):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]
+
+
+def _check_agreement(values: dict[str, Any]) -> None:
+    first, *others = hosts.gather(values)
+    for host, other in enumerate(others, 1):
+        if differing := [key for key in first | other if first.get(key) != other.get(key)]:
+            raise ValueError(f"hosts 0 and {host} differ in {', '.join(differing)}")

@@ -1,0 +1,47 @@
+"""What is trained: all of a model's weights, or adapters on a frozen one."""
+
+from pathlib import Path
+
+import jax
+import optax
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from stepcredit import models
+from stepcredit.models import Decoder, lora, sharding
+
+Weights = Decoder | lora.Adapters
+
+
+def start(
+    config: ConfigDict, folder: Path, mesh: Mesh, *, reference: bool
+) -> tuple[Weights, Decoder | None]:
+    """The float32 weights to train, and the frozen initial model, in the compute dtype.
+
+    The second is None when there are no adapters and it is not wanted as the `reference`.
+    """
+    rank, dtype = config.lora.rank, config.model.dtype
+    if rank is None:
+        initial = models.load(folder, dtype, mesh=mesh) if reference else None
+        return models.load(folder, "float32", mesh=mesh), initial
+
+    def adapters(model: Decoder) -> lora.Adapters:
+        key = jax.random.key(config.seed)
+        return sharding.constrain(lora.create(model, rank, config.lora.alpha, key), mesh)
+
+    initial = models.load(folder, dtype, mesh=mesh)
+    layouts = sharding.weight_shardings(jax.eval_shape(adapters, initial), mesh)
+    return jax.jit(adapters, out_shardings=layouts)(initial), initial
+
+
+def assemble(weights: Weights, initial: Decoder | None, dtype: str) -> Decoder:
+    """The policy, in the compute dtype."""
+    if isinstance(weights, Decoder):
+        return weights.astype(dtype)
+    assert initial is not None
+    return lora.attach(initial, optax.tree.cast(weights, dtype))
+
+
+def actor(weights: Weights, initial: Decoder | None, dtype: str, mesh: Mesh) -> Decoder:
+    """The policy on this host's own devices. It is valid until `weights` are next updated."""
+    return sharding.for_sampling(assemble(weights, initial, dtype), mesh)

@@ -1,0 +1,48 @@
+"""Low-rank adapters (arXiv 2106.09685) on every projection of every block."""
+
+from collections.abc import Iterator
+
+import jax
+from flax import nnx
+
+from stepcredit.models.decoder import Adapter, Decoder, Linear
+
+Adapters = dict[str, Adapter]
+"""By projection, such as `mlp.up_proj`. Like the blocks' weights, they are stacked by layer."""
+
+
+def _projections(model: Decoder) -> Iterator[tuple[str, Linear]]:
+    for path, node in nnx.iter_graph(model.layers):
+        if isinstance(node, Linear):
+            yield ".".join(map(str, path)), node
+
+
+def _shallow_copy(model: Decoder) -> Decoder:
+    """New modules around the same arrays."""
+    twin: Decoder = jax.tree.map(lambda weight: weight, model)
+    return twin
+
+
+def create(model: Decoder, rank: int, alpha: float, key: jax.Array) -> Adapters:
+    """Float32 adapters that change nothing yet. They scale their product by `alpha / rank`."""
+    rngs = nnx.Rngs(key)
+    return {
+        name: Adapter(linear.weight.shape, rank, alpha / rank, rngs)
+        for name, linear in _projections(model)
+    }
+
+
+def attach(model: Decoder, adapters: Adapters) -> Decoder:
+    """The model with adapters on. It shares its arrays with `model`, which stays as it was."""
+    adapted = _shallow_copy(model)
+    for name, linear in _projections(adapted):
+        linear.adapter = adapters[name]
+    return adapted
+
+
+def merge(model: Decoder, adapters: Adapters) -> Decoder:
+    """A plain model that computes what `attach(model, adapters)` does."""
+    merged = _shallow_copy(model)
+    for name, linear in _projections(merged):
+        linear.weight = nnx.Param(linear.weight[...] + adapters[name].change())
+    return merged

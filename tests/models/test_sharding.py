@@ -1,0 +1,92 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors
+
+from stepcredit import models
+from stepcredit.models import sampler, sharding, weights
+from stepcredit.models.stopping import stop_automaton
+from stepcredit.models.tokenizer import Tokenizer
+
+
+@pytest.mark.parametrize(
+    ("asked", "hosts", "per_host", "gigabytes", "shape"),
+    [
+        ((None, None), 1, 8, 3.1, (8, 1)),
+        ((None, None), 4, 4, 15.2, (4, 4)),
+        ((None, None), 1, 8, 8.0, (4, 2)),
+        ((None, None), 2, 4, 64, (2, 4)),
+        ((None, None), 1, 1, 15.2, (1, 1)),
+        ((8, None), 1, 8, 15.2, (8, 1)),
+        ((None, 2), 2, 4, 0, (4, 2)),
+    ],
+)
+def test_a_mesh_is_chosen_from_the_devices(asked, hosts, per_host, gigabytes, shape):
+    size = int(gigabytes * 1e9)
+    assert sharding.mesh_shape(*asked, hosts=hosts, per_host=per_host, weight_bytes=size) == shape
+
+
+@pytest.mark.parametrize("asked", [(2, 2), (1, 8)])
+def test_several_hosts_use_every_device_and_keep_tensors_within_one(asked):
+    with pytest.raises(ValueError, match="on 2 hosts"):
+        sharding.mesh_shape(*asked, hosts=2, per_host=4)
+
+
+def test_weights_are_read_one_shard_at_a_time(qwen_like, monkeypatch):
+    read, real = [], weights._open_tensors
+
+    class Watched:
+        def __init__(self, name, tensor):
+            self.name, self.tensor, self.get_shape = name, tensor, tensor.get_shape
+
+        def __getitem__(self, index):
+            part = self.tensor[index]
+            read.append((self.name, part.size / np.prod(self.get_shape())))
+            return part
+
+    monkeypatch.setattr(
+        weights, "_open_tensors", lambda *a: {k: Watched(k, v) for k, v in real(*a).items()}
+    )
+    model = models.load(qwen_like, mesh=sharding.make_mesh(2, 2))
+    assert {share for name, share in read if "norm" not in name} == {0.25}
+    with safetensors.safe_open(qwen_like / "model.safetensors", "numpy") as file:
+        stored = file.get_tensor("model.layers.1.mlp.up_proj.weight")
+    np.testing.assert_array_equal(model.layers.mlp.up_proj.weight[1], stored)
+
+
+def sample(folder, devices):
+    mesh, tokenizer = sharding.make_mesh(*devices), Tokenizer(folder)
+    automaton = jnp.asarray(stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, []))
+    model = sharding.for_sampling(models.load(folder, mesh=mesh), mesh)
+    requests = [sampler.Request(tuple(range(1 + i // 2)), i) for i in range(7)]
+    draw = sampler.Sampler(mesh=mesh, automaton=automaton, max_tokens=6, max_batch=8)
+    return draw(model, requests, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("devices", "cache_shard"),
+    [((4, 1), (2, 2)), ((2, 2), (4, 1)), ((1, 4), (8, 2))],  # The last has 2 key-value heads.
+)
+def test_sharded_sampling_matches_one_device(qwen_like, devices, cache_shard, monkeypatch):
+    expected, decode, shards = sample(qwen_like, (1, 1)), sampler.decode, []
+
+    def watched(model, prefilled, *args, **options):
+        cache = prefilled.cache.keys
+        shards.append(cache.sharding.shard_shape(cache.shape)[1::2])  # Rows and heads.
+        mlp = model.layers.mlp.up_proj.weight[...]
+        assert mlp.addressable_shards[0].data.size * devices[1] == mlp.size
+        return decode(model, prefilled, *args, **options)
+
+    monkeypatch.setattr(sampler, "decode", watched)
+    for ours, theirs in zip(sample(qwen_like, devices), expected, strict=True):
+        assert ours.tokens == theirs.tokens
+        np.testing.assert_allclose(ours.log_probs, theirs.log_probs, atol=1e-5)
+    assert shards == [cache_shard]
+
+
+def test_the_parameter_count_is_that_of_the_matrices(qwen_like):
+    model = models.load(qwen_like)
+    named = jax.tree.leaves_with_path(model)
+    matrices = [x.size for path, x in named if "norm" not in sharding.name_of(path)]
+    assert model.architecture.parameters == sum(matrices)
