@@ -14,7 +14,7 @@ from stepcredit.experiments import cli
 from stepcredit.experiments.settings import checks, loading
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 
 
 def blocks(page, language):
