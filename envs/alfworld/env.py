@@ -15,6 +15,7 @@ from stepcredit.envs.alfworld.upstream import Upstream
 from stepcredit.envs.protocol import Outcome, Task, Turn
 
 WIN_REWARD = 10.0
+GAME_FILE = "game.tw-pddl"
 
 # Each split is the first of these folders that has games.
 _SPLITS = {
@@ -72,7 +73,7 @@ class ALFWorld:
             raise ValueError(f"ALFWorld has no engine {engine!r}; choose {' or '.join(_ENGINES)}")
         if not isinstance(show_state, bool):
             raise ValueError(f"ALFWorld's show_state must be True or False, not {show_state!r}")
-        self._root = _find_games(data_dir)
+        self._root = find_games(data_dir)
         self._engine = _ENGINES[engine]()
         self._show_state = show_state
 
@@ -81,7 +82,7 @@ class ALFWorld:
             raise ValueError(f"ALFWorld has no split {split!r}; choose from {', '.join(_SPLITS)}")
         for name in _SPLITS[split]:
             # Like upstream, leave out the games that slice or carry receptacles.
-            paths = sorted((self._root / name).glob("*/*/game.tw-pddl"))
+            paths = sorted((self._root / name).glob(f"*/*/{GAME_FILE}"))
             paths = [path for path in paths if not re.search("movable|Sliced", path.parts[-3])]
             if tasks := [task for path in paths if (task := self._read(path))]:
                 if isinstance(self._engine, native.Native):
@@ -104,7 +105,7 @@ class ALFWorld:
         return tuple(self._engine.solve())
 
     def _path(self, task: Task) -> Path:
-        return self._root / task.id / "game.tw-pddl"
+        return self._root / task.id / GAME_FILE
 
     def _read(self, path: Path) -> Task | None:
         content = path.read_bytes()
@@ -131,7 +132,8 @@ class ALFWorld:
         return Turn(observation, actions)
 
 
-def _find_games(data_dir: str | os.PathLike[str] | None) -> Path:
+def find_games(data_dir: str | os.PathLike[str] | None) -> Path:
+    """The folder that holds the splits."""
     folders = [files.data_folder("alfworld", data_dir)]
     if not data_dir:  # Then look where `alfworld-download` puts them, too.
         others = (os.environ.get("ALFWORLD_DATA"), "~/.cache/alfworld")

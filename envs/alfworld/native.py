@@ -1,6 +1,7 @@
 """Our own engine: it plays `game.tw-pddl` files as upstream does, in pure Python."""
 
 import collections
+import copy
 import functools
 import json
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,12 @@ Menu: TypeAlias = dict[str, list[Row]]  # From a command to the arguments that i
 
 
 class Game:
-    """What a game file says. It never changes, so episodes share it."""
+    """What a game file says. It never changes, so episodes share it.
+
+    Attributes:
+        command: For each action, a function from the facts and its arguments to its command.
+        feedback: The same for its reply, from the facts after it.
+    """
 
     def __init__(self, content: bytes) -> None:
         file = json.loads(content)
@@ -46,6 +52,21 @@ class Game:
             menu.setdefault(write(facts, arguments), []).append(arguments)
         return menu
 
+    def result(self, facts: Facts, meanings: Iterable[tuple[Rule, Row]]) -> tuple[str, Facts]:
+        """The reply to a command, and the relations that it replaces."""
+        results = set()
+        for rule, arguments in meanings:
+            for value, kind in zip(arguments, rule.action.parameters.values(), strict=True):
+                actual = self.problem.types[value]
+                if actual != kind:  # Upstream's grammar would see no facts about it.
+                    raise Unsupported(f"which passes a `{actual}` as a `{kind}`")
+            changes = rule.changes(facts, arguments)
+            reply = self.feedback[rule.action]({**facts, **changes}, arguments)
+            results.add((reply, frozenset((name, new.rows) for name, new in changes.items())))
+        if len(results) > 1:  # Upstream would take whichever its planner lists first.
+            raise Unsupported("which has more than one meaning")
+        return reply, changes
+
 
 # The episodes of a group play the same game.
 cached_game = functools.lru_cache(maxsize=32)(Game)
@@ -55,15 +76,15 @@ def load(path: Path) -> Game:
     try:
         return cached_game(path.read_bytes())
     except Unsupported as error:
-        raise _refusal(path, error) from error
+        raise _refusal(path, str(error)) from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(
-            f"{path} is not an ALFWorld game ({error!r}); download it again"
+            f"{path} is not an ALFWorld game: {error!r}\nDownload it again."
         ) from error
 
 
 class Native:
-    """Plays one episode at a time."""
+    """Plays one episode at a time. `env.Engine` describes the methods."""
 
     def reset(self, path: Path) -> str:
         self._path, self._game = path, load(path)
@@ -76,18 +97,15 @@ class Native:
         meanings = [(r, row) for r, menu in self._menus.items() for row in menu.get(command, ())]
         if not meanings:
             return REJECTED
-        results = []
-        for rule, arguments in meanings:
-            changes = rule.changes(self._facts, arguments)
-            facts = {**self._facts, **changes}
-            reply = self._game.feedback[rule.action](facts, arguments)
-            results.append((reply, {name: relation.rows for name, relation in changes.items()}))
-        if any(result != results[0] for result in results):
-            raise _refusal(self._path, Unsupported(f"the ambiguous command `{command}`"))
-        self._facts = facts
-        for rule in self._game.rules:
-            if not rule.reads.isdisjoint(changes):
-                self._menus[rule] = self._game.menu(rule, facts)
+        try:
+            reply, changes = self._game.result(self._facts, meanings)
+        except Unsupported as error:
+            raise _refusal(self._path, f"`{command}`, {error}") from error
+        self._facts = {**self._facts, **changes}
+        self._menus = {
+            rule: menu if rule.reads.isdisjoint(changes) else self._game.menu(rule, self._facts)
+            for rule, menu in self._menus.items()
+        }
         return reply
 
     def commands(self) -> Sequence[str]:
@@ -102,7 +120,11 @@ class Native:
 
     def solve(self) -> Sequence[str]:
         steps = _planner(self._game).plan(self._facts) or ()
-        return [self._game.command[step.action](self._facts, step.arguments) for step in steps]
+        commands = [self._game.command[step.action](self._facts, step.arguments) for step in steps]
+        trial = copy.copy(self)  # The planner overlooks effects under `when`, so try its plan.
+        for command in commands:
+            trial.step(command)
+        return commands if trial.won() else []
 
 
 @functools.lru_cache(maxsize=1)
@@ -110,9 +132,9 @@ def _planner(game: Game) -> Planner:
     return Planner(game.domain, game.problem)
 
 
-def _refusal(path: Path, error: Unsupported) -> ValueError:
+def _refusal(path: Path, construct: str) -> ValueError:
     return ValueError(
-        f"{path}: the native engine does not support {error}\n"
+        f"{path}: the native engine does not support {construct}\n"
         "Set env.options.engine=textworld to play it with the alfworld package."
     )
 
@@ -127,7 +149,8 @@ def _names(objects: Iterable[str]) -> dict[str, str]:
     for identifier in sorted(objects, reverse=True):
         kind, has_position, _ = identifier.partition("_bar_")
         if has_position:
-            kind += "basin" * ("basin" in identifier)
+            if "basin" in identifier:  # As in `sink_bar_<position>_bar_sinkbasin`.
+                kind += "basin"
             counts[kind] += 1
         for word, sign in (("minus", "-"), ("plus", "+"), ("dot", "."), ("comma", ",")):
             kind = kind.replace(f"_{word}_", sign)

@@ -8,7 +8,7 @@ finds a real plan, and the shortest wins. Effects under `when` are never counted
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from stepcredit.envs.alfworld.facts import EMPTY, Clause, Facts, Literal, Query, Row
@@ -62,23 +62,26 @@ class Planner:
     ) -> Iterator[tuple[Row, Literals, Literals]]:
         """The arguments, needs and effects of each choice that the unchanging facts allow."""
         fluents = self._domain.fluents
-        query = Query(tuple(literal for literal in clause if literal.predicate not in fluents))
         needs = [literal for literal in clause if literal.predicate in fluents]
+        # Equating each constant with itself puts those of `needs` among the query's columns.
+        same = [Literal("=", (t, t)) for need in needs for t in need.terms if t[0] != "?"]
+        query = Query((*(literal for literal in clause if literal not in needs), *same))
         effects = [literal for literal, when in action.effects if not when] if action else []
         arguments = query.pick(action.parameters if action else ())
-
-        def numbered(literals: Iterable[Literal], values: Mapping[str, str]) -> Literals:
-            return frozenset(
-                2 * self._numbers.setdefault((p, tuple(map(values.get, t, t))), len(self._numbers))
-                + positive
-                for p, t, positive in literals
-            )
-
+        needs_of, effects_of = (self._numbering(query, literals) for literals in (needs, effects))
         for answer in sorted(query.answers(self._problem.facts)):
-            values = dict(zip(query.columns, answer, strict=True))
-            makes = numbered(effects, values)
+            makes = effects_of(answer)
             makes -= {n - 1 for n in makes if n % 2}  # A fact both deleted and added is added.
-            yield arguments(answer), numbered(needs, values), makes
+            yield arguments(answer), needs_of(answer), makes
+
+    def _numbering(self, query: Query, literals: Iterable[Literal]) -> Callable[[Row], Literals]:
+        """A function from an answer of the query to what these literals then say."""
+        numbers = self._numbers
+        picks = [(predicate, query.pick(terms), sign) for predicate, terms, sign in literals]
+        return lambda answer: frozenset(
+            2 * numbers.setdefault((predicate, pick(answer)), len(numbers)) + sign
+            for predicate, pick, sign in picks
+        )
 
 
 def _relevant(domain: Domain, goal: Iterable[Clause]) -> list[Action]:

@@ -38,6 +38,7 @@ class Rule:
         for literal, when in action.effects:
             query = Query(when, tuple(action.parameters))
             self._effects.append((literal, query, query.pick(literal.terms)))
+        self._effects.sort(key=lambda effect: effect[0].positive)
 
     def admissible(self, facts: Facts) -> set[Row]:
         return {
@@ -50,7 +51,7 @@ class Rule:
     def changes(self, facts: Facts, arguments: Row) -> dict[str, Relation]:
         """The relations that the action replaces. A fact both deleted and added is added."""
         changed: dict[str, frozenset[Row]] = {}
-        for literal, query, pick in sorted(self._effects, key=lambda effect: effect[0].positive):
+        for literal, query, pick in self._effects:
             if query.answers(facts, arguments):
                 gains, loses = literal.predicate, DELETED + literal.predicate
                 if not literal.positive:
@@ -91,9 +92,6 @@ def _idle(action: Action, clause: Clause, query: Query) -> Callable[[Row], bool]
     pairs = [(query.pick(effect.terms), undoing(effect)) for effect, _ in action.effects]
 
     def idle(answer: Row) -> bool:
-        for effect, others in pairs:  # A loop is much faster than `all` here.
-            if effect(answer) not in [other(answer) for other in others]:
-                return False
-        return True
+        return all(fact(answer) in [other(answer) for other in others] for fact, others in pairs)
 
     return idle

@@ -22,6 +22,7 @@ from typing import Any
 
 from stepcredit.envs import Task
 from stepcredit.envs.alfworld import ALFWorld, native
+from stepcredit.envs.alfworld.env import GAME_FILE, find_games
 
 MIN_STEP_RATIO, MIN_RESET_RATIO = 200, 50
 
@@ -93,7 +94,7 @@ def choose_games(folders: Sequence[Path], limit: int | None, seed: int) -> list[
     for folder in folders:
         env = ALFWorld(folder)
         for split in _SPLITS:
-            if any(folder.glob(split)) or any(folder.glob(f"json_2.1.1/{split}")):
+            if (find_games(folder) / split).is_dir():
                 for task in env.tasks(split):
                     copies[task.id][folder] = task
     ids = random.Random(seed).sample(sorted(copies), len(copies))[:limit]
@@ -107,31 +108,29 @@ def compare(
     recorded = _read(store) if store else {}
     upstreams: dict[Path, ALFWorld] = {}
     for folder, task in games:
-        ours = ALFWorld(folder, show_state=True)
         key = f"{task.data} {seed}"  # The data is a hash of the game file.
         if key not in recorded:
             if folder not in upstreams:
                 upstreams[folder] = ALFWorld(folder, "textworld", show_state=True)
                 upstreams[folder].reset(task)  # Its imports are not timed.
-            commands = script(ours._path(task), f"{task.id} {seed}")
+            commands = script(find_games(folder) / task.id / GAME_FILE, f"{task.id} {seed}")
             recorded[key] = play(upstreams[folder], task, commands)
             if store:
                 with store.open("a") as file:
                     print(json.dumps([key, dataclasses.asdict(recorded[key])]), file=file)
-        yield task, play(ours, task, recorded[key].commands), recorded[key]
+        theirs = recorded[key]
+        yield task, play(ALFWorld(folder, show_state=True), task, theirs.commands), theirs
 
 
 def _read(store: Path) -> dict[str, Transcript]:
-    if not store.exists():
-        return {}
+    """The transcripts in a file, which is created if need be."""
+    store.touch()
     whole, newline, torn = store.read_bytes().rpartition(b"\n")
     try:
-        lines = [json.loads(line) for line in whole.splitlines()]
+        lines = [json.loads(line) for line in (whole or torn).splitlines()]
         recorded = {key: Transcript(**fields) for key, fields in lines}
     except (ValueError, TypeError) as error:
         raise ValueError(f"{store} does not hold transcripts; name a new file") from error
-    if torn and not recorded:
-        raise ValueError(f"{store} does not hold transcripts; name a new file")
     if torn:  # An interrupted run left half a line.
         os.truncate(store, len(whole + newline))
     return recorded
