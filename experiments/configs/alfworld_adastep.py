@@ -1,0 +1,17 @@
+"""AdaStep (arXiv 2610.03223) on ALFWorld.
+
+    python experiments/run.py --config=configs/alfworld_adastep.py[:SIZE]
+
+The sizes are 1.5b (the default), 7b, 1.7b, 4b and cpu.
+Published, and not reproduced by us: 97.7% success at 7b, where its own run of GiGPO had 92.7%.
+"""
+
+from ml_collections import ConfigDict
+
+from stepcredit.experiments.configs.benchmarks import alfworld
+
+
+def get_config(size: str = "1.5b") -> ConfigDict:
+    config = alfworld.get_config(size)
+    config.credit.estimator = "adastep"
+    return config

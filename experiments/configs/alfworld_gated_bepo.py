@@ -1,0 +1,17 @@
+"""Gated-BEPO (arXiv 2608.06861) on ALFWorld.
+
+    python experiments/run.py --config=configs/alfworld_gated_bepo.py[:SIZE]
+
+The sizes are 1.5b (the default), 7b, 1.7b, 4b and cpu.
+Published, and not reproduced by us: 2.78 points of success above HGPO at 1.5b.
+"""
+
+from ml_collections import ConfigDict
+
+from stepcredit.experiments.configs.benchmarks import alfworld
+
+
+def get_config(size: str = "1.5b") -> ConfigDict:
+    config = alfworld.get_config(size)
+    config.credit.estimator = "gated_bepo"
+    return config

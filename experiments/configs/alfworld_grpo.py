@@ -1,0 +1,17 @@
+"""GRPO on ALFWorld.
+
+    python experiments/run.py --config=configs/alfworld_grpo.py[:SIZE]
+
+The sizes are 1.5b (the default), 7b, 1.7b, 4b and cpu.
+Published, and not reproduced by us: 72.8% success at 1.5b and 77.6% at 7b.
+"""
+
+from ml_collections import ConfigDict
+
+from stepcredit.experiments.configs.benchmarks import alfworld
+
+
+def get_config(size: str = "1.5b") -> ConfigDict:
+    config = alfworld.get_config(size)
+    config.credit.estimator = "grpo"
+    return config

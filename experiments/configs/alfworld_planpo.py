@@ -1,0 +1,17 @@
+"""PlanPO (arXiv 2608.17289) on ALFWorld.
+
+    python experiments/run.py --config=configs/alfworld_planpo.py[:SIZE]
+
+The sizes are 1.5b (the default), 7b, 1.7b, 4b and cpu.
+Published, and not reproduced by us: 91.3% success at 1.5b and 94.4% at 7b.
+"""
+
+from ml_collections import ConfigDict
+
+from stepcredit.experiments.configs.benchmarks import alfworld
+
+
+def get_config(size: str = "1.5b") -> ConfigDict:
+    config = alfworld.get_config(size)
+    config.credit.estimator = "planpo"
+    return config

@@ -1,0 +1,46 @@
+"""The model behind each size, and what every `cpu` size has in common."""
+
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from stepcredit.experiments.configs import base
+
+# The checkpoint, and the layer and radius at which BiPACE clusters its fingerprints.
+_MODELS = {
+    "1.5b": ("Qwen/Qwen2.5-1.5B-Instruct", -12, 0.05),
+    "7b": ("Qwen/Qwen2.5-7B-Instruct", -8, 0.10),
+    # BiPACE's paper has no values for these. They borrow its smaller radius, at a like depth, and
+    # are not calibrated: run `stepcredit calibrate` before you rely on them.
+    "3b": ("Qwen/Qwen2.5-3B-Instruct", -12, 0.05),
+    "1.7b": ("Qwen/Qwen3-1.7B", -12, 0.05),
+    "4b": ("Qwen/Qwen3-4B", -12, 0.05),
+    "8b": ("Qwen/Qwen3-8B", -12, 0.05),
+    "cpu": ("HuggingFaceTB/SmolLM2-135M-Instruct", -8, 0.01),
+}
+
+
+def get_config(size: str, offered: Sequence[str]) -> ConfigDict:
+    """The base config with the model of `size`, which must be one of those `offered`."""
+    if size not in offered:
+        choices = f"{', '.join(offered[:-1])} or {offered[-1]}"
+        raise ValueError(f"this recipe has no size {size!r}; choose {choices}")
+    config = base.get_config()
+    config.model.path, config.fingerprint.layer, radius = _MODELS[size]
+    base.set_credit(config, radius=radius)
+    return config
+
+
+def fit_two_cores(config: ConfigDict, *, prompt_tokens: int, reply_tokens: int) -> None:
+    """Two iterations of a few episodes, in which the model picks among the admissible actions."""
+    config.iterations = 2
+    config.model.dtype = "float32"
+    config.env.workers = 2
+    config.prompt.update(history=0, max_tokens=prompt_tokens, think=False)
+    # At temperature 1 this model all but repeats one reply, and a group's rewards tie.
+    config.rollout.update(groups=2, group_size=8, temperature=2.0)
+    config.rollout.update(constrained=True, reply_tokens=reply_tokens)
+    config.eval.update(episodes=3, horizon=3)
+    config.checkpoint.keep = 1
+    config.compute.update(sample_batch=8, row_reply_tokens=128)
+    config.compute.row_tokens = prompt_tokens + reply_tokens

@@ -1,0 +1,18 @@
+"""GRPO on Sokoban.
+
+    python experiments/run.py --config=configs/sokoban_grpo.py[:SIZE]
+
+The sizes are 3b (the default) and cpu.
+Published, and not reproduced by us: 67.1% success, on images of the board. Ours is text, so the
+scores do not compare.
+"""
+
+from ml_collections import ConfigDict
+
+from stepcredit.experiments.configs.benchmarks import sokoban
+
+
+def get_config(size: str = "3b") -> ConfigDict:
+    config = sokoban.get_config(size)
+    config.credit.estimator = "grpo"
+    return config

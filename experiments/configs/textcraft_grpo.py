@@ -1,0 +1,17 @@
+"""GRPO on TextCraft.
+
+    python experiments/run.py --config=configs/textcraft_grpo.py[:SIZE]
+
+The sizes are 1.5b (the default), 7b and cpu.
+We have no published score for this pairing.
+"""
+
+from ml_collections import ConfigDict
+
+from stepcredit.experiments.configs.benchmarks import textcraft
+
+
+def get_config(size: str = "1.5b") -> ConfigDict:
+    config = textcraft.get_config(size)
+    config.credit.estimator = "grpo"
+    return config
