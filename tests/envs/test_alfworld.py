@@ -22,9 +22,8 @@ DOMAIN = """
   (:action GotoLocation :parameters (?a - agent ?from ?to - location ?r - receptacle)
     :precondition (and (atLocation ?a ?from) (receptacleAtLocation ?r ?to))
     :effect (and (not (atLocation ?a ?from)) (atLocation ?a ?to) (increase (total-cost) 1)))
-  (:action Open :parameters (?a - agent ?r - receptacle)
-    :precondition (and (shut ?r)
-      (exists (?l - location) (and (atLocation ?a ?l) (receptacleAtLocation ?r ?l))))
+  (:action Open :parameters (?a - agent ?l - location ?r - receptacle)
+    :precondition (and (shut ?r) (atLocation ?a ?l) (receptacleAtLocation ?r ?l))
     :effect (not (shut ?r)))
   (:action Take :parameters (?a - agent ?l - location ?o - object ?r - receptacle)
     :precondition (and (small ?o) (atLocation ?a ?l) (receptacleAtLocation ?r ?l) (in ?o ?r)
@@ -40,7 +39,7 @@ DOMAIN = """
   (:action Study :parameters (?a - agent ?o - object)
     :precondition (or (holds ?a ?o) (exists (?r - receptacle,) (in ?o ?r)))
     :effect (noted ?a))
-  (:action Bell :parameters (?a - agent) :precondition ()
+  (:action Bell :parameters (?a - agent) :precondition (exists (?l - location) (atLocation ?a ?l))
     :effect (and (noted ?a)
       (when (ringing ?a) (not (ringing ?a))) (when (not (ringing ?a)) (ringing ?a))))
   (:action Hum :parameters (?a - agent) :precondition (ringing ?a) :effect (noted ?a))
@@ -135,10 +134,10 @@ def test_the_text_follows_the_grammar(tmp_path, engine):
     for command, reply in [
         ("go to shelf 2", "It has nothing."),
         ("go to shelf 1", "Nothing happens."),  # It stands at the same place.
-        (" take bun 1 from shelf 1\n", "It has a cup 1+a ash 1. No bun 1."),
+        (" take bun 1 from shelf 1\n", "It has a cup 1+a ash 1."),  # Plain objects come first.
         ("study bun 1", "Unlike bun 2+cup 1."),
-        ("drop bun 1 in shelf 1", "It has a bun 1, a cup 1+a ash 1."),
-        ("take cup 1 from shelf 1", "It has a bun 1+a ash 1. No cup 1."),
+        ("drop bun 1 in shelf 2", "It has nothing."),  # No two variables share a value.
+        ("take cup 1 from shelf 1", "It has a ash 1. No bun 1."),  # Only what was deleted.
         ("help", "No."),
         ("go to stove 1", "It has nothing."),
         ("warm cup 1", "You warm the object cup_bar_a."),
@@ -157,11 +156,11 @@ def test_the_admissible_commands_follow_the_domain(tmp_path, engine):
     walks = ("go to box 1", "go to sinkbasin 1", "go to stove 1")
     takes = ("take bun 1 from shelf 1", "take cup 1 from shelf 1")
     drops = ("drop cup 1 in shelf 1", "drop cup 1 in shelf 2")
-    assert env.step("go to shelf 1").actions == ("bell", *takes, *walks)
-    assert env.step("bell").actions == ("bell", "hum", *takes, *walks)
-    assert env.step("bell").actions == ("bell", *takes, *walks)
+    assert env.step("go to shelf 1").actions == ("bell", *walks, *takes)
+    assert env.step("bell").actions == ("bell", *walks, "hum", *takes)
+    assert env.step("bell").actions == ("bell", *walks, *takes)
     held = env.step(takes[1])
-    assert held.actions == ("bell", *drops, "study cup 1", *walks)
+    assert held.actions == ("bell", *drops, *walks, "study cup 1")
     for nonsense in ("", "BELL", "study  cup 1", takes[0], "{o} #view# \0 é", "x" * 100_000):
         assert env.step(nonsense) == envs.Turn("Nothing happens.", held.actions)
     assert env.reset(task) == first
@@ -189,7 +188,7 @@ def test_a_solution_wins(tmp_path, engine):
     assert outcomes == [None] * (len(solution) - 1) + ["success"]
 
 
-def test_our_solution_is_short_and_walks_to_what_it_uses(tmp_path):
+def test_our_solution_is_short_and_goes_to_what_it_uses(tmp_path):
     env, task, _ = start(tmp_path)
     assert env.solve(task) == (
         "go to shelf 1",
