@@ -55,6 +55,9 @@ class ScienceWorld:
                 f"scienceworld's heap_mb must be a whole number of at least {_MIN_HEAP_MB}, "
                 f"not {heap_mb!r}"
             )
+        for name, value in ("list_objects", list_objects), ("list_actions", list_actions):
+            if not isinstance(value, bool):
+                raise ValueError(f"scienceworld's {name} must be True or False, not {value!r}")
         self._types = _select("type", types, _task_names()) or _task_names()
         self._simplifications = _select("simplification", simplifications, _SIMPLIFICATIONS)
         self._list_objects, self._list_actions = list_objects, list_actions
@@ -75,8 +78,11 @@ class ScienceWorld:
         return tasks
 
     def solve(self, task: Task) -> Sequence[str]:
-        """The simulator's gold path up to the win, or nothing where a replay of it does not win."""
-        simulator = Simulator(self._host())
+        """The simulator's gold path up to the win, or nothing where a replay of it does not win.
+
+        It ends the episode under way.
+        """
+        simulator = self._living_simulator()
         variation = task.type, task.data, self._simplified(task.type)
         path = simulator.gold_path(*variation)
         simulator.start(*variation)
@@ -86,10 +92,9 @@ class ScienceWorld:
         return []
 
     def reset(self, task: Task) -> Turn:
-        if self._simulator is None or not self._simulator.jvm.alive:
-            self._simulator = Simulator(self._host())
-        reply = self._simulator.start(task.type, task.data, self._simplified(task.type))
-        return self._turn(self._simulator, reply)
+        simulator = self._living_simulator()
+        reply = simulator.start(task.type, task.data, self._simplified(task.type))
+        return self._turn(simulator, reply)
 
     def step(self, action: str) -> Turn:
         if self._simulator is None:
@@ -103,6 +108,11 @@ class ScienceWorld:
     def _host(self) -> jvm.JVM:
         self._jvm = jvm.shared(self._heap_mb)
         return self._jvm
+
+    def _living_simulator(self) -> Simulator:
+        if self._simulator is None or not self._simulator.jvm.alive:
+            self._simulator = Simulator(self._host())
+        return self._simulator
 
     def _simplified(self, name: str) -> str:
         """A task's simplifications. One that needs electrical actions always keeps them."""

@@ -62,6 +62,7 @@ class JVM:
 
     Attributes:
         java: The root of the Java packages.
+        release: Lets Java free an object now, not when Python next collects cycles.
     """
 
     def __init__(self, heap_mb: int) -> None:
@@ -87,8 +88,12 @@ class JVM:
         gateway = JavaGateway(gateway_parameters=GatewayParameters(port=port, auth_token=token))
         weakref.finalize(self, _stop, gateway, self._process)
         self._lock = threading.RLock()
-        self.java = gateway.jvm
+        self.java, self.release = gateway.jvm, gateway.detach
         self.java.System.setOut(self.java.java.io.PrintStream(os.devnull))  # It prints every step.
+        # A scheduler or a terminal signals every process of a job. When to stop is Python's call.
+        signals = self.java.sun.misc
+        for name in ("INT", "TERM"):
+            signals.Signal.handle(signals.Signal(name), signals.SignalHandler.SIG_IGN)
         self._ids = self.java.util.UniqueIdentifier
         self._simplifier = self.java.main.scala.scienceworld.runtime.SimplifierProcessor
         self._scala_random = getattr(getattr(self.java.scala.util, "Random$"), "MODULE$")

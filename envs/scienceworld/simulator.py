@@ -1,7 +1,6 @@
 """The simulator's Scala interface, in Python terms."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 from stepcredit.envs.scienceworld.jvm import JVM
@@ -28,6 +27,7 @@ class Simulator:
     def __init__(self, jvm: JVM) -> None:
         self.jvm = jvm
         self._globals = jvm.new_globals()
+        self._game: Any = None
         with jvm.running(self._globals):
             self._api = jvm.java.scienceworld.runtime.pythonapi.PythonInterface()
 
@@ -70,7 +70,10 @@ class Simulator:
         with self.jvm.running(self._globals):
             if error := self._api.load(name, variation, simplifications, gold):
                 raise ValueError(f"scienceworld cannot load {name}, variation {variation}: {error}")
-            self._game = self._api.agentInterface().get()
+            if self._game is not None:
+                self.jvm.release(self._game)
+            self._game = (holder := self._api.agentInterface()).get()
+            self.jvm.release(holder)
             # That holds the objects of every other variation: 95% of a simulation's memory.
             getattr(self._api, "taskMaker_$eq")(None)
 
@@ -80,8 +83,7 @@ class Catalogue:
 
     def __init__(self, jvm: JVM) -> None:
         self._jvm = jvm
-        self._globals = jvm.new_globals()
-        with jvm.running(self._globals):
+        with jvm.running(jvm.new_globals()):
             self._api = jvm.java.scienceworld.runtime.pythonapi.PythonInterface()
 
     def templates(self, simplifications: str) -> list[str]:
@@ -91,23 +93,13 @@ class Catalogue:
             return sorted(handler.getActionExamplesPlainText())
 
     def descriptions(self, name: str, split: str) -> dict[int, str]:
-        """The task's text in each variation of a split."""
-        with self._jvm.running(self._globals):
-            getattr(self._api, "taskStr_$eq")(name)
-            variations = list(getattr(self._api, SPLITS[split])())
-            tasks = self._set_up(name, variations)
-            return {
-                v: task.description().strip() for v, task in zip(variations, tasks, strict=True)
-            }
+        """The task's text in each variation of a split.
 
-    def _set_up(self, name: str, variations: list[int]) -> Iterator[Any]:
-        maker = self._api.taskMaker()
-        if not name.startswith("inclined-plane"):
-            yield from map(maker.getTask(name).get().setupGoals, variations)
-            return
-        # These name their planes in a random order, which is drawn after the house is built.
-        build = self._jvm.java.scienceworld.environments.EnvironmentMaker.mkKitchenEnvironment
-        for variation in variations:
-            self._globals.random.setSeed(variation)
-            house = build(variation)
-            yield maker.doTaskSetup(name, variation, house._1(), house._2())._1().get()
+        The inclined-plane tasks name their two planes in a random order, and a load may draw the
+        other one. No other text depends on a load.
+        """
+        with self._jvm.running(self._jvm.new_globals()):
+            getattr(self._api, "taskStr_$eq")(name)
+            goals = self._api.taskMaker().getTask(name).get().setupGoals
+            variations = getattr(self._api, SPLITS[split])()
+            return {variation: goals(variation).description().strip() for variation in variations}

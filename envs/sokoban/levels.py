@@ -31,9 +31,9 @@ def generate(
         for _ in range(_ATTEMPTS):
             floor = _floor(rng, size)
             targets = frozenset(sorted(sorted(floor), key=lambda _: rng.random())[:boxes])
-            if _split_of(floor, targets) != split:
+            if len(targets) < boxes or _split_of(floor, targets) != split:
                 continue
-            if starts := _starts(floor, targets, length) if len(targets) == boxes else ():
+            if starts := _starts(floor, targets, length):
                 (player, unplaced), solution = _choice(rng, starts)
                 if (board := Board(size, floor, targets, unplaced, player)) not in levels:
                     levels[board] = solution
