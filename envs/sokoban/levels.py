@@ -52,7 +52,7 @@ def _choice(rng: random.Random, options: Sequence[T]) -> T:
 
 def _floor(rng: random.Random, size: int) -> frozenset[Cell]:
     """The cells that can be walked to from a random one, among random walls."""
-    inside = list(itertools.product(range(1, size - 1), repeat=2))
+    inside = [(row, column) for row in range(1, size - 1) for column in range(1, size - 1)]
     reached = [_choice(rng, inside)]
     free = {cell for cell in inside if rng.random() >= _WALL_SHARE} - {reached[0]}
     for row, column in reached:

@@ -20,7 +20,7 @@ _TEST_EVERY = 5
 def goals(book: Cookbook, split: str) -> dict[str, int]:
     """A split's goals and their depths. A fifth of each depth is held out for `test`."""
     depths = {item: book.depth(item) for item in book.recipes}
-    chosen = {}
+    chosen: dict[str, int] = {}
     for depth in range(_MIN_DEPTH, max(depths.values()) + 1):
         peers = _shuffled((item for item in depths if depths[item] == depth), seed="split")
         held_out = set(peers[: round(len(peers) / _TEST_EVERY)])
