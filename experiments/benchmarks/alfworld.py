@@ -1,11 +1,13 @@
 """Checks the native ALFWorld engine against upstream, game by game, and compares their speed.
 
     python -m stepcredit.experiments.benchmarks.alfworld DIR [DIR ...] [--transcripts FILE]
+    python -m stepcredit.experiments.benchmarks.alfworld DIR [DIR ...] --solve
 
 Each game gets one seeded episode of expert, random and inadmissible commands. Given several
 folders, such as the same games in two wordings, the games take turns among them. Upstream needs
 seconds an episode, so `--transcripts` keeps what it said and how long it took: the command then
-resumes, and checks a changed engine in seconds. The exit status is 1 if a target is missed.
+resumes, and checks a changed engine in seconds. `--solve` instead plays our own solution to every
+game of every folder, without upstream. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -18,6 +20,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from stepcredit.envs import Task
@@ -25,6 +28,7 @@ from stepcredit.envs.alfworld import ALFWorld, native
 from stepcredit.envs.alfworld.env import GAME_FILE, find_games
 
 MIN_STEP_RATIO, MIN_RESET_RATIO = 200, 50
+MAX_SOLVE_SECONDS = 1
 
 _SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen")
 _MIXED_STEPS = 16  # After these, the expert finishes alone.
@@ -162,6 +166,40 @@ def report(pairs: Sequence[tuple[Transcript, Transcript]]) -> bool:
     return met
 
 
+def check_parity(games: Sequence[tuple[Path, Task]], seed: int, store: Path | None) -> bool:
+    pairs = []
+    for task, ours, theirs in compare(games, seed, store):
+        pairs.append((ours, theirs))
+        if words := difference(ours, theirs):
+            print(f"{task} differs {words}", flush=True)
+        if len(pairs) % 50 == 0:
+            print(f"{len(pairs)} of {len(games)} games", file=sys.stderr)
+    return report(pairs)
+
+
+def check_solutions(games: Iterable[tuple[Path, Task]]) -> bool:
+    """Prints a table of our planner's results, and says if it won every game in time."""
+    results = collections.defaultdict(list)
+    for folder, task in games:
+        env = ALFWorld(folder)
+        native.cached_game.cache_clear()
+        start = time.process_time()
+        solution = env.solve(task)
+        seconds = time.process_time() - start
+        results[task.type].append((play(env, task, solution).turns[-1][2], len(solution), seconds))
+    print("| Type | Won | Mean steps | Most steps | Mean CPU (s) | Most CPU (s) |")
+    print("|---|---|---|---|---|---|")
+    met = True
+    for kind, rows in sorted(results.items()):
+        won, steps, times = zip(*rows, strict=True)
+        print(
+            f"| `{kind}` | {sum(won)} of {len(won)} | {fmean(steps):.1f} | {max(steps)} "
+            f"| {fmean(times):.2f} | {max(times):.2f} |"
+        )
+        met &= all(won) and max(times) < MAX_SOLVE_SECONDS
+    return met
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -170,21 +208,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--transcripts", metavar="FILE", type=Path, help="keeps upstream's side")
     parser.add_argument("--games", metavar="N", type=int, help="play a sample of N games")
     parser.add_argument("--seed", type=int, default=0, help="of the sample and the episodes")
+    parser.add_argument("--solve", action="store_true", help="check the planner instead")
     options = parser.parse_args(argv)
     if options.games is not None and options.games < 1:
         parser.error("--games must be at least 1")
-    pairs = []
     try:
-        games = choose_games(options.folders, options.games, options.seed)
-        for task, ours, theirs in compare(games, options.seed, options.transcripts):
-            pairs.append((ours, theirs))
-            if words := difference(ours, theirs):
-                print(f"{task} differs {words}", flush=True)
-            elif len(pairs) % 50 == 0:
-                print(f"{len(pairs)} of {len(games)} games", file=sys.stderr)
+        if options.solve:
+            samples = (choose_games([one], options.games, options.seed) for one in options.folders)
+            met = check_solutions(game for sample in samples for game in sample)
+        else:
+            games = choose_games(options.folders, options.games, options.seed)
+            met = check_parity(games, options.seed, options.transcripts)
     except (ValueError, OSError) as error:
         parser.exit(2, f"{error}\n")
-    return 0 if report(pairs) else 1
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

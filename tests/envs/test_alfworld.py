@@ -378,3 +378,12 @@ def test_the_benchmark_leaves_another_file_alone(tmp_path):
     with pytest.raises(SystemExit, match="2"):
         benchmark.main([str(tmp_path), "--transcripts", str(game)])
     assert game.read_bytes() == content
+
+
+def test_the_benchmark_counts_solutions_that_win(tmp_path, capsys):
+    write_game(tmp_path)
+    write_game(tmp_path, ("(stove Stove_bar_a)", ""), name="cold-Bun")
+    assert benchmark.main([str(tmp_path), "--solve"]) == 1
+    output = capsys.readouterr().out
+    assert "| `cold` | 0 of 1 | 0.0 | 0 |" in output
+    assert "| `warm` | 1 of 1 | 7.0 | 7 |" in output

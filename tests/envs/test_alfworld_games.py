@@ -1,5 +1,6 @@
 """The native ALFWorld engine on real games, against recordings and against upstream itself."""
 
+import importlib.resources
 import json
 import random
 import tarfile
@@ -68,3 +69,32 @@ def test_a_sample_of_both_wordings_agrees_with_upstream(wordings):
     for task, ours, theirs in benchmark.compare(games, seed=0):
         assert ours.turns == theirs.turns, task
         assert theirs.turns[-1][2], "the episode should end in a win"
+
+
+def test_rare_replies_agree_with_upstream_under_its_own_domain_and_grammar(data_dir, tmp_path):
+    """The package's rules differ a little from those in our copies of the games."""
+    pytest.importorskip("alfworld", reason="needs the textworld extra")
+    mini, package = data_dir / "alfworld/mini", importlib.resources.files("alfworld") / "data"
+    (source,) = mini.glob("*/valid_seen/pick_cool*/*/game.tw-pddl")
+    game = json.loads(source.read_text())
+    game["pddl_domain"] = (package / "alfred.pddl").read_text()
+    game["grammar"] = (package / "alfred.twl2").read_text()
+    path = tmp_path / source.relative_to(mini)
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps(game))
+    commands = [
+        *("go to countertop 1", "take knife 1 from countertop 1", "slice tomato 1 with knife 1"),
+        *("move knife 1 to countertop 1", "take tomato 1 from countertop 1", "examine tomato 1"),
+        *("go to fridge 1", "cool tomato 1 with fridge 1", "examine tomato 1"),
+        *("go to sinkbasin 1", "clean tomato 1 with sinkbasin 1", "examine tomato 1"),
+        *("go to microwave 1", "heat tomato 1 with microwave 1", "examine tomato 1"),
+        *("go to countertop 2", "move tomato 1 to countertop 2", "take mug 1 from countertop 2"),
+        *("move mug 1 to coffeemachine 1", "look"),
+    ]
+    both = [envs.make("alfworld", data_dir=tmp_path, engine=e) for e in ("native", "textworld")]
+    ours, theirs = (benchmark.play(env, env.tasks("test")[0], commands).turns for env in both)
+    assert ours == theirs
+    replies = [observation for observation, _, _ in theirs]
+    assert "Nothing happens." not in replies
+    assert "This is a hot and clean sliced tomato 1." in replies
+    assert replies[-1].endswith("Next to it, you see a mug 1.")
