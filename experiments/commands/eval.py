@@ -1,4 +1,7 @@
-"""Evaluates a run's last checkpoint, or a config's untrained policy. Prints one line of JSON."""
+"""Evaluates a run's last checkpoint, or a config's untrained policy.
+
+It prints a table by task type on standard error, and one line of JSON on standard output.
+"""
 
 import argparse
 import contextlib
@@ -39,8 +42,21 @@ def run(args: argparse.Namespace) -> None:
     compilation.use_persistent_cache()
     metrics = _evaluate(config, workdir)
     if hosts.is_leader():
-        print(display.describe_evaluation(metrics), file=sys.stderr)
+        print(_describe(metrics), file=sys.stderr)
         sys.stdout.write(json_line(metrics).decode())
+
+
+def _describe(metrics: dict[str, Any]) -> str:
+    played, size = metrics["eval/n"] + metrics["eval/errors"], metrics["eval/split_size"]
+    tasks = f"{played} of the {size}" if played < size else f"all {size}"
+    lines = [
+        f"Iteration {metrics['iteration']} on {tasks} {metrics['eval/split']} tasks, at "
+        f"temperature {metrics['eval/temperature']:g}, with 95% intervals:\n",
+        display.describe_report(metrics["eval/report"]),
+    ]
+    if played < size:
+        lines.append(f"\nTo play them all, add --config.eval.episodes={size}")
+    return "\n".join(lines)
 
 
 def _evaluate(config: ConfigDict, workdir: Workdir | None) -> dict[str, Any]:
@@ -66,5 +82,10 @@ def _evaluate(config: ConfigDict, workdir: Workdir | None) -> dict[str, Any]:
         if workdir:
             trained = checkpoints.restore({"weights": trained})["weights"]
         actor = policy.actor(trained, initial, config.model.dtype, mesh)
-        _, metrics = evaluation.evaluate(arena, actor, plan.eval_tasks, config)
-        return {"iteration": checkpoints.latest if workdir else 0, **metrics}
+        episodes, metrics = evaluation.evaluate(arena, actor, plan.eval_tasks, config)
+        return {
+            "iteration": checkpoints.latest if workdir else 0,
+            **metrics,
+            "eval/split_size": len(plan.eval_split),
+            "eval/report": evaluation.report(episodes),
+        }

@@ -14,6 +14,13 @@ import rich.text
 from stepcredit.experiments.play.episodes import Episode
 
 _QUIET_SECONDS = 10.0  # Without a terminal, at most one line of progress in this time.
+# A report's figures, each with its heading and its scale.
+_COLUMNS = {
+    "success": ("success %", 100),
+    "score": ("score %", 100),
+    "turns": ("turns", 1),
+    "reply_tokens": ("tokens a reply", 1),
+}
 
 
 def describe_evaluation(metrics: Mapping[str, Any]) -> str:
@@ -22,6 +29,32 @@ def describe_evaluation(metrics: Mapping[str, Any]) -> str:
         "{eval/split} success {eval/success:.1%} (95% interval {eval/success_low:.1%} to "
         "{eval/success_high:.1%}, n={eval/n}{errors})".format(**metrics, errors=errors)
     )
+
+
+def describe_report(report: Mapping[str, Any]) -> str:
+    """An `evaluation.report` as a table."""
+    overall = report["all"]
+    rows = [(name or "(no type)", row) for name, row in report["by_type"].items()]
+    rows.append(("all episodes", overall))
+    if "mean_of_types" in report:
+        rows.append(("mean of types", report["mean_of_types"]))
+
+    def numbers(key: str, scale: int) -> list[str]:
+        return _right(["-" if row[key] is None else f"{row[key] * scale:.1f}" for _, row in rows])
+
+    columns = [["", *(name for name, _ in rows)]]
+    for key in ("n", "errors") if overall["errors"] else ("n",):
+        columns.append(_right([key, *(str(row[key]) for _, row in rows)]))
+    for key, (heading, scale) in _COLUMNS.items():
+        if key in overall:
+            parts = (numbers(key + suffix, scale) for suffix in ("", "_low", "_high"))
+            columns.append([heading, *map("{} [{}, {}]".format, *parts)])
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def _right(cells: list[str]) -> list[str]:
+    return [cell.rjust(max(map(len, cells))) for cell in cells]
 
 
 def describe_episode(episode: Episode) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 from stepcredit import credit, envs
 from stepcredit.experiments.configs import base
-from stepcredit.experiments.play import evaluation, tasks
+from stepcredit.experiments.play import evaluation, intervals, tasks
 from stepcredit.experiments.play.agent import Agent
 from stepcredit.experiments.play.collect import Arena, collect
 from stepcredit.experiments.play.episodes import Episode, to_records
@@ -145,17 +145,10 @@ def test_evaluation_does_not_depend_on_workers_or_task_order(tokenizer):
     assert (metrics["eval/n"], metrics["eval/errors"]) == (6, 1)
     assert metrics["eval/success"] == sum(outcome == "success" for _, outcome in results) / 6
     won = round(6 * metrics["eval/success"])
-    assert metrics["eval/success_low"] == evaluation.wilson_interval(won, 7)[0]
-    assert metrics["eval/success_high"] == evaluation.wilson_interval(won + 1, 7)[1]
+    _, low, high = intervals.share([1] * won + [0] * (6 - won), unknown=1)
+    assert (metrics["eval/success_low"], metrics["eval/success_high"]) == pytest.approx((low, high))
     assert (metrics["eval/split"], metrics["eval/temperature"]) == ("test", 0.4)
     assert metrics["eval/data_hash"] == tasks.data_hash(TASKS) != tasks.data_hash(TASKS[1:])
-
-
-@pytest.mark.parametrize(
-    ("wins", "n", "interval"), [(0, 10, (0, 0.2775)), (81, 100, (0.7222, 0.8749)), (0, 0, (0, 1))]
-)
-def test_wilson_interval(wins, n, interval):
-    assert evaluation.wilson_interval(wins, n) == pytest.approx(interval, abs=1e-4)
 
 
 def test_each_epoch_has_every_task_once_in_a_new_order():

@@ -202,6 +202,8 @@ def test_eval_repeats_the_runs_own_figures(finished, capsys):
     for source, row in ((f"--workdir={finished}", 4), (TINY, 0)):
         assert cli.main(["eval", source]) == 0
         printed = json.loads(capsys.readouterr().out)
+        assert printed.pop("eval/report")["all"]["success"] == printed["eval/success"]
+        assert printed.pop("eval/split_size") == 7
         assert len(printed) > 10
         assert printed.items() <= results(finished)[row].items()
 
