@@ -32,4 +32,5 @@ def get_config(size: str) -> ConfigDict:
         sizes.fit_two_cores(config, prompt_tokens=488, reply_tokens=24)
         config.prompt.template = SHORT_TEMPLATE
         config.env.update(horizon=2, head_start=1)
+        config.rollout.groups = 3
     return config

@@ -36,7 +36,7 @@ def get_config(size: str, *, searches: int = 6) -> ConfigDict:
     config.prompt.max_tokens, config.rollout.reply_tokens = 7168, 1024
     config.compute.update(row_tokens=8192, row_reply_tokens=4096)
     if size == "cpu":
-        sizes.fit_two_cores(config, prompt_tokens=464, reply_tokens=48)
+        sizes.fit_two_cores(config, prompt_tokens=448, reply_tokens=64)
         config.prompt.template = SHORT_TEMPLATE
         config.env.horizon = 3
         config.env.options.update(max_searches=2, top_k=1, passage_words=40)

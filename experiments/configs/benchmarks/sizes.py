@@ -37,10 +37,10 @@ def fit_two_cores(config: ConfigDict, *, prompt_tokens: int, reply_tokens: int) 
     config.model.dtype = "float32"
     config.env.workers = 2
     config.prompt.update(history=0, max_tokens=prompt_tokens, think=False)
-    # At temperature 1 this model all but repeats one reply, and a group's rewards tie.
-    config.rollout.update(groups=2, group_size=8, temperature=2.0)
+    # At temperature 1 this model all but repeats one reply, and most groups' rewards tie.
+    config.rollout.update(groups=2, group_size=8, temperature=3.0, redraws=1)
     config.rollout.update(constrained=True, reply_tokens=reply_tokens)
-    config.eval.update(episodes=3, horizon=3)
+    config.eval.update(episodes=4, horizon=3)
     config.checkpoint.keep = 1
     config.compute.update(sample_batch=8, row_reply_tokens=128)
     config.compute.row_tokens = prompt_tokens + reply_tokens

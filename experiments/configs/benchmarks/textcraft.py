@@ -30,7 +30,7 @@ def get_config(size: str) -> ConfigDict:
     config.rollout.update(groups=16, group_size=12, reply_tokens=512)
     config.optimizer.minibatch = 128
     if size == "cpu":
-        sizes.fit_two_cores(config, prompt_tokens=976, reply_tokens=48)
+        sizes.fit_two_cores(config, prompt_tokens=1248, reply_tokens=32)
         config.prompt.template = SHORT_TEMPLATE
         config.env.update(horizon=2, head_start=1)
     else:

@@ -18,9 +18,10 @@ Task: {task}
 Current page: {observation}
 {actions}"""
 
+# Every page begins with the task. Without the hint, the small model hardly ever buys.
 SHORT_TEMPLATE = """\
 {observation}
-Reply with the next click."""  # Every page begins with the task.
+Buy it if it fits. Reply with click[buy now] or another click."""
 
 
 def get_config(size: str) -> ConfigDict:
@@ -39,6 +40,7 @@ def get_config(size: str) -> ConfigDict:
     if size == "cpu":
         sizes.fit_two_cores(config, prompt_tokens=960, reply_tokens=64)
         config.prompt.template = SHORT_TEMPLATE
-        config.env.update(horizon=1, head_start=1)
+        config.env.update(horizon=2, head_start=1)
         config.env.options.only_solvable = True  # A head start needs a solution.
+        config.eval.episodes = 2
     return config
