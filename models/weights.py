@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from stepcredit.models.decoder import Decoder
 
 DTYPES = ("float32", "bfloat16")
 _INDEX = "model.safetensors.index.json"
+_SHARD_BYTES = 2 * 10**9
 FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
 
 
@@ -118,11 +119,71 @@ def load(
 
 def save(model: Decoder, config: Mapping[str, Any], folder: Path) -> None:
     """Writes the weights, and `config` as their `config.json`."""
-    tensors: dict[str, Any] = {}
-    for path, weight in jax.tree.leaves_with_path(model):
-        name = sharding.name_of(path)
-        parts = np.asarray(weight) if name.startswith("layers.") else [np.asarray(weight)]
-        tensors |= dict(zip(_stored_names(name, model.architecture.layers), parts, strict=True))
+    named = ((sharding.name_of(path), weight) for path, weight in jax.tree.leaves_with_path(model))
+    save_each(named, config, folder, str(model.norm.weight.dtype))
+
+
+def save_each(
+    weights: Iterable[tuple[str, Any]], config: Mapping[str, Any], folder: Path, dtype: str
+) -> None:
+    """Like `save`, but it takes one weight at a time and holds no more than one file's worth.
+
+    Args:
+        weights: Pairs of our name and an array. A stacked one may be any iterable of its layers.
+        config: Written last, with `dtype`, in which transformers will then load the weights.
+        folder: Where the files go, in the place of any older weights.
+        dtype: "float32" or "bfloat16".
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(dict(config), indent=2) + "\n")
+    for stale in list(folder.glob("model*.safetensors*")):
+        stale.unlink()
+    files: dict[Path, list[str]] = {}
+    total = 0
+    for shard in _shards(weights, Architecture.from_hugging_face(config).layers, dtype):
+        path = folder / f"model-{len(files) + 1:05d}.safetensors"
+        _write_tensors(path, shard)
+        files[path] = list(shard)
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+
+    if len(files) == 1:
+        path.rename(folder / "model.safetensors")
+    else:  # Only now is the count known, which the usual names hold.
+        file_of: dict[str, str] = {}
+        for path, keys in files.items():
+            named = path.rename(path.with_stem(f"{path.stem}-of-{len(files):05d}"))
+            file_of |= dict.fromkeys(keys, named.name)
+        write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": file_of})
+    write_json(folder / "config.json", {**config, "dtype": dtype, "torch_dtype": dtype})
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _write_tensors(path: Path, tensors: dict[str, npt.NDArray[Any]]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    path.chmod(mode)  # safetensors leaves a file that only its owner can read.
+
+
+def _shards(
+    weights: Iterable[tuple[str, Any]], layers: int, dtype: str
+) -> Iterator[dict[str, npt.NDArray[Any]]]:
+    """The tensors by stored name, in groups that each fill a file."""
+    shard: dict[str, npt.NDArray[Any]] = {}
+    for name, weight in weights:
+        parts = weight if name.startswith("layers.") else [weight]
+        for key, part in zip(_stored_names(name, layers), parts, strict=True):
+            # A copy, since a view would keep all the layers in memory.
+            tensor = np.array(part, jnp.dtype(dtype), order="C")
+            if shard and tensor.nbytes + sum(t.nbytes for t in shard.values()) > _SHARD_BYTES:
+                yield shard
+                shard = {}
+            shard[key] = tensor
+        del weight, parts, part  # Before the next weight is read.
+    yield shard

@@ -107,6 +107,9 @@ def _add_learning(config: ConfigDict) -> None:
     loss.dual_clip = 3.0  # The cap on the ratio under a negative advantage. None: no cap.
     loss.kl = 0.01  # To the initial policy. At 0 no reference model is loaded.
     loss.entropy = 0.001
+    # Whether the old policy is an extra pass of the trainer's, in place of the sampler's own
+    # log-probabilities. None: only where bfloat16's rounding would swamp a clip range under 0.1.
+    loss.rescore = placeholder(bool)
 
     config.optimizer = optimizer = ConfigDict()  # AdamW, for one epoch over an iteration's steps.
     optimizer.learning_rate = 1e-6
@@ -133,6 +136,7 @@ def _add_operations(config: ConfigDict) -> None:
 
     config.log = ConfigDict()
     config.log.max_rollout_mb = placeholder(float)  # Beyond this, the oldest files are deleted.
+    config.log.wandb_project = placeholder(str)  # Also log to this Weights & Biases project.
 
     config.mesh = mesh = ConfigDict()
     mesh.fsdp = placeholder(int)  # None: all the devices that `tensor` leaves.

@@ -1,22 +1,23 @@
 """Metrics and rollout files."""
 
+import contextlib
 import io
 import itertools
 import json
 import math
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import tensorboardX
 from ml_collections import ConfigDict
 
-from stepcredit.experiments.storage.workdir import Workdir, write_whole
+from stepcredit.experiments.storage import locations, trackers
+from stepcredit.experiments.storage.locations import Location
+from stepcredit.experiments.storage.workdir import Workdir
 
-_MAX_WORKER_LOG_BYTES = 10_000_000
+_ROLLOUT_FILE = re.compile(r"\d{6,}-host\d+\.(jsonl|fingerprints\.npy)")
 
 
 def _plain(value: Any) -> Any:
@@ -30,18 +31,17 @@ def json_line(record: Mapping[str, Any]) -> bytes:
     return (text + "\n").encode(errors="backslashreplace")  # A lone surrogate becomes \udXXX.
 
 
-def _iteration_of(rollout_file: Path) -> int:
+def _iteration_of(rollout_file: Location) -> int:
     return int(rollout_file.name.partition("-")[0])
 
 
-def _rollout_files(folder: Path) -> list[Path]:
-    files = folder.rglob("[0-9]" * 6 + "-host*")
-    return [path for path in files if path.name.partition(".")[2] in ("jsonl", "fingerprints.npy")]
+def _rollout_files(folder: Location) -> list[Location]:
+    return [path for path in locations.children(folder) if _ROLLOUT_FILE.fullmatch(path.name)]
 
 
-def _set_aside(workdir: Workdir, first: int) -> Path | None:
+def _set_aside(workdir: Workdir, first: int) -> Location | None:
     """Moves what was logged from iteration `first` on to a new folder, if there is any."""
-    logged = workdir.metrics.read_bytes() if workdir.metrics.exists() else b""
+    logged = locations.read_or_empty(workdir.metrics)
     *whole_lines, _ = logged.split(b"\n")
     kept = b"".join(line + b"\n" for line in whole_lines if json.loads(line)["iteration"] < first)
     late = [path for path in _rollout_files(workdir.rollouts) if _iteration_of(path) >= first]
@@ -49,37 +49,43 @@ def _set_aside(workdir: Workdir, first: int) -> Path | None:
         return None
     folders = (workdir.superseded / str(number) for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())
-    folder.mkdir(parents=True)
+    locations.make_folder(folder)
     (folder / workdir.metrics.name).write_bytes(logged.removeprefix(kept))
     for path in late:
         path.rename(folder / path.name)
-    write_whole(workdir.metrics, kept)
+    locations.write_whole(workdir.metrics, kept)
     return folder
 
 
 class Logs:
-    """Writes from iteration `first` on.
+    """Writes a run's metrics and rollouts.
 
     Attributes:
-        superseded: Where the lines and files that a run had already written from there went.
+        superseded: Where the lines and files went that were written after the last checkpoint.
     """
 
-    def __init__(self, workdir: Workdir, first: int, config: ConfigDict) -> None:
-        max_rollout_mb = config.log.max_rollout_mb
-        self._workdir = workdir
-        self._max_rollout_bytes = math.inf if max_rollout_mb is None else max_rollout_mb * 1e6
-        workdir.rollouts.mkdir(exist_ok=True)
+    def __init__(
+        self,
+        workdir: Workdir,
+        first: int,
+        max_rollout_mb: float | None,
+        dashboards: Sequence[trackers.Tracker],
+    ) -> None:
+        self._workdir, self._dashboards = workdir, dashboards
+        workdir.check_claim()
+        locations.make_folder(workdir.rollouts)
         self.superseded = _set_aside(workdir, first)
-        self._board = tensorboardX.SummaryWriter(
-            str(workdir.tensorboard), purge_step=first, filename_suffix=f".{first}", flush_secs=10
-        )
+        self._max_rollout_bytes = math.inf if max_rollout_mb is None else max_rollout_mb * 1e6
+        # Read once, since in a bucket each size is a request.
+        self._sizes = {} if max_rollout_mb is None else self._stored_sizes()
 
     def write_metrics(self, iteration: int, metrics: Mapping[str, Any]) -> None:
-        with self._workdir.metrics.open("ab") as file:
-            file.write(json_line({"iteration": iteration, **metrics}))
-        for key, value in metrics.items():
-            if isinstance(_plain(value), int | float):
-                self._board.add_scalar(key, value, iteration)
+        self._workdir.check_claim()
+        locations.append(self._workdir.metrics, json_line({"iteration": iteration, **metrics}))
+        plain = {key: _plain(value) for key, value in metrics.items()}
+        numbers = {key: value for key, value in plain.items() if isinstance(value, int | float)}
+        for track in self._dashboards:
+            track(iteration, numbers)
 
     def write_rollouts(
         self,
@@ -89,6 +95,7 @@ class Logs:
         host_of: Mapping[str, int],
     ) -> None:
         """Writes each host's groups to a file, beside the table that `fingerprint` indexes."""
+        self._workdir.check_claim()
         for host in sorted(set(host_of.values())):
             path = self._workdir.rollouts / f"{iteration:06d}-host{host}.jsonl"
             played = [record for record in records if host_of[record["group"]] == host]
@@ -96,23 +103,34 @@ class Logs:
                 used, rows = np.unique([r["fingerprint"] for r in played], return_inverse=True)
                 played = [{**r, "fingerprint": row} for r, row in zip(played, rows, strict=True)]
                 np.save(table := io.BytesIO(), fingerprints[used])
-                write_whole(path.with_suffix(".fingerprints.npy"), table.getvalue())
-            write_whole(path, b"".join(map(json_line, played)))
+                self._store(path.with_suffix(".fingerprints.npy"), table.getvalue())
+            self._store(path, b"".join(map(json_line, played)))
         self._bound_disk_use()
 
-    def close(self) -> None:
-        self._board.close()
+    def _store(self, path: Location, content: bytes) -> None:
+        locations.write_whole(path, content)
+        self._sizes[path] = len(content)
+
+    def _stored_sizes(self) -> dict[Location, int]:
+        superseded = [
+            path for path in locations.children(self._workdir.superseded) if path.is_dir()
+        ]
+        folders = [self._workdir.rollouts, *superseded]
+        return {path: locations.size(path) for folder in folders for path in _rollout_files(folder)}
 
     def _bound_disk_use(self) -> None:
-        log = self._workdir.worker_log
-        if log.exists() and log.stat().st_size > _MAX_WORKER_LOG_BYTES:
-            os.truncate(log, 0)
-        if self._max_rollout_bytes == math.inf:
-            return
-        files = _rollout_files(self._workdir.rollouts) + _rollout_files(self._workdir.superseded)
-        sizes = {path: path.stat().st_size for path in files}
-        while sum(sizes.values()) > self._max_rollout_bytes:
-            oldest = min(map(_iteration_of, sizes))
-            for path in [path for path in sizes if _iteration_of(path) == oldest]:
-                path.unlink()
-                del sizes[path]
+        while sum(self._sizes.values()) > self._max_rollout_bytes:
+            oldest = min(map(_iteration_of, self._sizes))
+            for path in [path for path in self._sizes if _iteration_of(path) == oldest]:
+                path.unlink(missing_ok=True)
+                del self._sizes[path]
+
+
+@contextlib.contextmanager
+def open_logs(workdir: Workdir, first: int, config: ConfigDict) -> Iterator[Logs]:
+    """Logs from iteration `first` on, with the dashboards that `config` asks for."""
+    with contextlib.ExitStack() as stack:
+        dashboards = [stack.enter_context(trackers.tensorboard(workdir.tensorboard, first))]
+        if config.log.wandb_project:
+            dashboards.append(stack.enter_context(trackers.weights_and_biases(workdir, config)))
+        yield Logs(workdir, first, config.log.max_rollout_mb, dashboards)

@@ -1,56 +1,106 @@
 """A run's folder: who may write to it, and whether it is the same run."""
 
 import contextlib
+import functools
 import importlib.metadata
 import json
+import os
 import platform
+import secrets
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 from ml_collections import ConfigDict
 
 from stepcredit.experiments.settings import identity, loading
+from stepcredit.experiments.storage import locations
+from stepcredit.experiments.storage.lease import Lease
 
 FORMAT = 1
 _LIBRARIES = ("stepcredit", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 _LOCK = ".lock"
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Writes a file so that a crash leaves either the old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+_INITIAL_MODEL = "initial_model"
+_MAX_WORKER_LOG_BYTES = 10_000_000
 
 
 class Workdir:
-    """The paths of a run, and its `config.json`."""
+    """The paths of a run, on a disk or in a bucket, and its `config.json`.
+
+    `tensorboard`, `worker_log` and `initial_model()` are always local. For a bucket they are in a
+    temporary folder, from which `sync` uploads the first two.
+    """
 
     def __init__(self, path: str | Path) -> None:
-        if "://" in str(path):
-            raise ValueError(f"the work directory must be on a local or mounted disk, not {path}")
-        self.path = Path(path).expanduser()
+        self.path = locations.parse(str(path))
         self.manifest = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.rollouts = self.path / "rollouts"
+        self.stop_notice = self.path / ".stop"
         self.superseded = self.path / "superseded"
-        self.tensorboard = self.path / "tensorboard"
-        self.worker_log = self.path / "workers.log"
+        if isinstance(self.path, Path):
+            self._local = self.path
+        else:
+            self._local = Path(tempfile.mkdtemp(prefix="stepcredit-"))
+            weakref.finalize(self, shutil.rmtree, self._local, ignore_errors=True)
+        self.tensorboard = self._local / "tensorboard"
+        self._in_bucket = locations.in_bucket(self.path)
+        self._uploaded_sizes: dict[Path, int] = {}
+        self._lease: Lease | None = None
 
     @property
     def has_results(self) -> bool:
-        return self.metrics.exists() or any(self.checkpoints.glob("*"))
+        return bool(self.metrics.exists() or locations.children(self.checkpoints))
+
+    @functools.cached_property
+    def worker_log(self) -> Path:
+        """This host's own, holding what it held when the run last stopped."""
+        host = jax.process_index()
+        name = f"workers-host{host}.log" if host else "workers.log"
+        if self._in_bucket and (self.path / name).exists():
+            locations.copy(self.path / name, self._local / name)
+        return self._local / name
+
+    def sync(self) -> None:
+        """Bounds this host's worker log, and uploads the local files that have grown."""
+        log = self.worker_log
+        if log.exists() and locations.size(log) > _MAX_WORKER_LOG_BYTES:
+            os.truncate(log, 0)
+        if not self._in_bucket:
+            return
+        for path in filter(Path.exists, [log, *self.tensorboard.glob("*")]):
+            if (size := locations.size(path)) != self._uploaded_sizes.get(path):
+                locations.copy(path, self.path / path.relative_to(self._local))
+                self._uploaded_sizes[path] = size
 
     def store_initial_model(self, write: Callable[[Path], None]) -> None:
         """Keeps a model made from scratch, which `write` puts in the local folder it is given."""
-        write(self.initial_model())
+        write(folder := self._local / _INITIAL_MODEL)
+        if self._in_bucket:
+            for stale in locations.children(self.path / _INITIAL_MODEL):
+                stale.unlink()
+            for path in folder.iterdir():
+                locations.copy(path, self.path / _INITIAL_MODEL / path.name)
 
     def initial_model(self) -> Path:
         """A local folder with that model."""
-        return self.path / "initial_model"
+        folder = self._local / _INITIAL_MODEL
+        if not folder.exists():
+            if not (stored := locations.children(self.path / _INITIAL_MODEL)):
+                raise ValueError(f"{self.path} has lost its {_INITIAL_MODEL} folder; restore it")
+            for path in stored:
+                locations.copy(path, folder / path.name)
+        return folder
+
+    def run_id(self) -> str:
+        """A random name that the run keeps when it is resumed or moved."""
+        return str(self._read()["id"])
 
     def stored_config(self) -> ConfigDict:
         return loading.from_values(loading.flatten(self._read()["config"]))
@@ -60,14 +110,9 @@ class Workdir:
         """Holds the folder for one run. One that belongs to anything else is refused."""
         if self.manifest.exists():
             self._read()
-        elif any(self.path.glob("[!.]*")):
+        elif any(not path.name.startswith(".") for path in locations.children(self.path)):
             raise ValueError(f"{self.path} holds other files; give an empty or new --workdir")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise ValueError(f"another run is using {self.path}") from None
-        with lock:
+        with self._lock():
             if not self.has_results:
                 self._write(config, hashes={})
             elif changes := identity.differences(self.stored_config(), config):
@@ -76,6 +121,11 @@ class Workdir:
                     "Resume it with its own settings, or give another --workdir."
                 )
             yield
+
+    def check_claim(self) -> None:
+        """Stops a run that has lost its folder, which only one in a bucket can."""
+        if self._lease:
+            self._lease.check()
 
     def check_hashes(self, hashes: Mapping[str, str]) -> None:
         """Refuses data or weights that changed although their names did not."""
@@ -88,13 +138,24 @@ class Workdir:
 
     def record(self, config: ConfigDict, hashes: Mapping[str, str]) -> None:
         """Stores the config that now runs, once it is known to continue the stored one."""
+        self.check_claim()
         self.check_hashes(hashes)
         self._write(config, hashes)
+
+    def _lock(self) -> contextlib.AbstractContextManager[object]:
+        if self._in_bucket:
+            self._lease = Lease(self.path / _LOCK)
+            return self._lease
+        locations.make_folder(self.path)
+        try:
+            return filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"another run is using {self.path}") from None
 
     def _write(self, config: ConfigDict, hashes: Mapping[str, str]) -> None:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         versions["python"] = platform.python_version()
-        earlier = []
+        stored, earlier = {}, []
         if self.has_results:
             stored = self._read()
             earlier = stored["earlier_versions"] + [stored["versions"]] * (
@@ -102,12 +163,13 @@ class Workdir:
             )
         manifest = {
             "format": FORMAT,
+            "id": stored.get("id") or secrets.token_hex(8),
             "versions": versions,
             "earlier_versions": earlier,
             "hashes": dict(hashes),
             "config": config.to_dict(),
         }
-        write_whole(self.manifest, (json.dumps(manifest, indent=2) + "\n").encode())
+        locations.write_whole(self.manifest, (json.dumps(manifest, indent=2) + "\n").encode())
 
     def _read(self) -> dict[str, Any]:
         try:

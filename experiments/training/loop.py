@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from stepcredit import credit
@@ -16,8 +17,9 @@ from stepcredit.experiments.runtime.display import Display, describe_episode
 from stepcredit.experiments.runtime.meter import Meter
 from stepcredit.experiments.runtime.preemption import PreemptedError, Preemption
 from stepcredit.experiments.signals.advantages import Method
+from stepcredit.experiments.storage import trackers
 from stepcredit.experiments.storage.checkpoints import Checkpoints
-from stepcredit.experiments.storage.logs import Logs
+from stepcredit.experiments.storage.logs import Logs, open_logs
 from stepcredit.experiments.storage.workdir import Workdir
 from stepcredit.experiments.training import assembly, origin
 from stepcredit.experiments.training.trainer import Trainer
@@ -31,6 +33,7 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
     """
     method = Method.from_config(config)
     plan = hosts.together(lambda: assembly.plan_training(config, method))
+    hosts.on_leader(lambda: trackers.check_wandb(config))
     with contextlib.ExitStack() as stack:
         origin.claim(workdir, config, stack)
         display = stack.enter_context(Display(config.iterations, quiet=not hosts.is_leader()))
@@ -47,23 +50,27 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
             f"{f'Resuming at iteration {first}' if first else 'Training'} in {workdir.path}"
         )
 
+        stack.callback(workdir.sync)
         pool = stack.enter_context(assembly.open_pool(config, workdir.worker_log))
         trainer = Trainer(plan, method, pool, origin.initial_model(plan, pool, workdir))
         if first:
             trainer.restore(checkpoints)
         logs = None
         if hosts.is_leader():
-            logs = stack.enter_context(contextlib.closing(Logs(workdir, first, config)))
+            logs = stack.enter_context(open_logs(workdir, first, config))
             if logs.superseded:
                 display.say(f"What was logged after the last checkpoint is in {logs.superseded}")
-        meter, preemption = stack.enter_context(Meter()), stack.enter_context(Preemption())
-        _Run(plan, trainer, checkpoints, logs, display, meter, preemption).iterate(first)
+        hosts.on_leader(lambda: workdir.stop_notice.unlink(missing_ok=True))
+        notice = workdir.stop_notice if jax.process_count() > 1 else None
+        meter, preemption = stack.enter_context(Meter()), stack.enter_context(Preemption(notice))
+        _Run(plan, trainer, workdir, checkpoints, logs, display, meter, preemption).iterate(first)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
     plan: assembly.Plan
     trainer: Trainer
+    workdir: Workdir
     checkpoints: Checkpoints
     logs: Logs | None  # One host has them.
     display: Display
@@ -77,7 +84,7 @@ class _Run:
             last = iteration == config.iterations
             try:
                 metrics = self._learn(order, iteration) if iteration else {}
-            except PreemptedError:  # It comes only while collecting, so nothing has changed.
+            except PreemptedError:  # It comes only before the update, so nothing has changed.
                 self._save(iteration - 1)
                 self.display.say(
                     f"Stopped after iteration {iteration - 1}. Run it again to resume."
@@ -89,6 +96,7 @@ class _Run:
             metrics |= self.meter.read()
             if self.logs:  # Before the checkpoint, so that a resumed run never misses a line.
                 self.logs.write_metrics(iteration, metrics)
+            self.workdir.sync()
             self.display.show(iteration, metrics)
             if last or iteration % config.checkpoint.every == 0:
                 self._save(iteration)
@@ -106,6 +114,7 @@ class _Run:
             del actor  # The update needs its memory.
         with phase("credit"):
             result, credited = trainer.method.assign(records, fingerprints, iteration)
+        hosts.together(self.preemption.check)
         with phase("update"):
             learnt = trainer.update(records, steps, result, iteration)
         with phase("log"):

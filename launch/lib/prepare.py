@@ -34,6 +34,7 @@ def commands(installed: Sequence[str], flags: Sequence[str]) -> Iterator[list[st
         env.name: env.name in _OWN_EXTRA,
         "textworld": env.options.get("engine") == "textworld",
         "gcs": args.workdir.startswith("gs://"),
+        "wandb": config.log.wandb_project,
     }
     if extras := [extra for extra, needed in wanted.items() if needed]:
         # With the installed ones, so that the versions which they pin still hold.

@@ -43,7 +43,7 @@ QUICKSTART = "configs/quickstart.py"
         ("--config.eval.split=dev", "no split 'dev'"),
         ("--config.env.options.size=3", "unexpected keyword argument 'size'"),
         ("--config.env.name=tests.custom:Unsolved --config.env.head_start=1", "known solutions"),
-        ("--workdir=s3://bucket/run", "local or mounted disk"),
+        ("--workdir=s3://bucket/run", "a local path, or gs://BUCKET/PATH"),
     ],
 )
 def test_a_mistake_is_named_before_any_model_loads(flags, message, tmp_path, monkeypatch, capsys):

@@ -1,0 +1,129 @@
+"""Writes a run's last checkpoint as a Hugging Face model folder, with any adapters merged in."""
+
+import argparse
+import contextlib
+import operator
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from stepcredit import models
+from stepcredit.experiments.storage import locations
+from stepcredit.experiments.storage.checkpoints import Checkpoints
+from stepcredit.experiments.storage.workdir import Workdir
+from stepcredit.experiments.training import origin
+from stepcredit.models import lora, weights
+from stepcredit.models.decoder import Adapter
+from stepcredit.models.sharding import name_of
+from stepcredit.models.tokenizer import Tokenizer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="a run, local or gs://")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty local folder")
+    parser.add_argument(
+        "--dtype",
+        choices=weights.DTYPES,
+        default="float32",
+        help="bfloat16 is half the size, but rounds small updates away (default: float32)",
+    )
+    parser.add_argument(
+        "--base", metavar="DIR", help="the model that the run began from, if it has moved"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    jax.config.update("jax_platforms", "cpu")  # The run may be using the accelerators.
+    if locations.is_url(args.out):
+        raise ValueError(f"--out must be a local folder; export first, then copy it to {args.out}")
+    out = Path(args.out).expanduser()
+    if out.is_file() or locations.children(out):
+        raise ValueError(f"{out} is not an empty folder; give an empty or new --out")
+    workdir = Workdir(args.workdir)
+    config = workdir.stored_config()
+    with contextlib.closing(Checkpoints(workdir.checkpoints)) as checkpoints:
+        if not checkpoints.latest:
+            raise ValueError(f"{workdir.path} has no checkpoint yet")
+        base = weights.locate(args.base) if args.base else _recorded_base(config, workdir)
+        workdir.check_hashes({"model files": origin.model_hash(base)})
+        if config.lora.rank is None:
+            trained = _stored_weights(checkpoints, base)
+        else:
+            trained = _merged_weights(checkpoints, base, config)
+        with _all_or_nothing(out) as folder:
+            _copy_tokenizer(base, folder)
+            weights.save_each(trained, weights.read_json(base / "config.json"), folder, args.dtype)
+        print(f"Wrote iteration {checkpoints.latest} of {workdir.path} to {out}, in {args.dtype}")
+
+
+def _recorded_base(config: ConfigDict, workdir: Workdir) -> Path:
+    try:
+        return origin.locate(config, workdir)
+    except ValueError as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"{cause}\nIf the initial model has moved, give --base=DIR.") from error
+
+
+def _stored_weights(checkpoints: Checkpoints, base: Path) -> Iterator[tuple[str, Any]]:
+    arch = weights.read_architecture(base)
+    shapes = jax.eval_shape(lambda: models.Decoder(arch, nnx.Rngs(0)))
+    for path, _ in jax.tree.leaves_with_path(shapes):
+        yield name_of(path), checkpoints.read("weights", name_of(path))
+
+
+def _merged_weights(
+    checkpoints: Checkpoints, base: Path, config: ConfigDict
+) -> Iterator[tuple[str, Any]]:
+    """The base as the run computed with it, plus the adapters' change, added in float32."""
+    model = models.load(base, config.model.dtype)
+    rank, alpha = config.lora.rank, config.lora.alpha
+    shapes = jax.eval_shape(lambda: lora.create(model, rank, alpha, jax.random.key(0)))
+    adapters = jax.tree.map_with_path(lambda p, _: checkpoints.read("weights", name_of(p)), shapes)
+    by_weight = {f"layers.{name}.weight": adapter for name, adapter in adapters.items()}
+    for path, weight in jax.tree.leaves_with_path(model):
+        name, frozen = name_of(path), np.asarray(weight)
+        yield name, _merged_layers(frozen, by_weight[name]) if name in by_weight else frozen
+
+
+def _merged_layers(frozen: Any, adapter: Adapter) -> Iterator[Any]:
+    for index, layer in enumerate(frozen):
+        change = jax.tree.map(operator.itemgetter(index), adapter).change()
+        yield layer.astype(np.float32) + np.asarray(change)
+
+
+def _copy_tokenizer(base: Path, folder: Path) -> None:
+    """Copies all but the weights, and has `generate` stop at every id at which training did."""
+    for pattern in weights.FILES:
+        for path in base.glob(pattern):
+            of_weights = path.name.endswith((".safetensors", ".index.json"))
+            if not of_weights and path.name != "config.json":
+                shutil.copyfile(path, folder / path.name)
+    path = folder / "generation_config.json"
+    if path.exists():
+        generation = weights.read_json(path)
+    else:
+        described = weights.read_json(base / "config.json")
+        generation = {key: described.get(key) for key in ("bos_token_id", "pad_token_id")}
+    weights.write_json(path, generation | {"eos_token_id": list(Tokenizer(base).stop_ids)})
+
+
+@contextlib.contextmanager
+def _all_or_nothing(out: Path) -> Iterator[Path]:
+    """A folder whose files move to `out` once all are written.
+
+    Nothing loads a model that has no `config.json`, so that file moves last.
+    """
+    folder = out / "unfinished"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(out / path.name)
+    finally:
+        shutil.rmtree(folder)

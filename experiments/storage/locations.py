@@ -1,0 +1,121 @@
+"""Paths on a disk or in a Google Cloud Storage bucket, and the operations in which they differ.
+
+A bucket has no append, no lock and no folder: a folder exists while some object's name starts with
+it. In return, an object appears whole or not at all.
+"""
+
+import contextlib
+import importlib.util
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import fsspec.config
+from etils import epath
+
+Location: TypeAlias = Path | epath.Path
+
+# Orbax reads a path as a URL, and gcsfs as a pattern.
+_BUCKET_PATH = re.compile(r"gs://([\w.-]+)(/[^#?*\[\]]*)?")
+
+
+def is_url(name: str) -> bool:
+    return bool(re.match(r"\w+:/", name))
+
+
+def in_bucket(path: Location) -> bool:
+    return not isinstance(path, Path)
+
+
+def parse(name: str) -> Location:
+    """A local path, or a `gs://` path whose bucket has been seen to answer."""
+    if not is_url(name):
+        return Path(name).expanduser()
+    if not (match := _BUCKET_PATH.fullmatch(name)):
+        raise ValueError(
+            f"the work directory must be a local path, or gs://BUCKET/PATH with none of #?*[], "
+            f"not {name}"
+        )
+    if not importlib.util.find_spec("gcsfs"):
+        raise ValueError(f"{name} needs the gcs extra: pip install 'stepcredit[gcs]'")
+    # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    path = epath.Path(name)
+    with reaching(path):
+        if not path.exists():
+            next(epath.Path(f"gs://{match[1]}").iterdir(), None)  # Raises if there is no bucket.
+    return path
+
+
+@contextlib.contextmanager
+def reaching(path: Location) -> Iterator[None]:
+    """Turns a failure to use a bucket into a short ValueError."""
+    log = logging.getLogger("gcsfs")
+    level = log.level
+    log.setLevel(logging.CRITICAL)  # It logs a traceback before it raises.
+    try:
+        yield
+    except Exception as error:  # Google's clients raise many unrelated types.
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise ValueError(
+            f"cannot use {path}: "
+            f"{'there is no such bucket' if isinstance(error, FileNotFoundError) else reason}\n"
+            "Check the bucket's name, the network, and that your Google Cloud credentials may "
+            "read and write its objects."
+        ) from error
+    finally:
+        log.setLevel(level)
+
+
+def children(folder: Location) -> list[Location]:
+    """What a folder holds, which is nothing if it does not exist."""
+    try:
+        found = list(folder.iterdir())
+    except FileNotFoundError:
+        return []
+    # A folder that was made in the Cloud console is an empty object, and lists its own name.
+    return [path for path in found if path.name != folder.name or path.exists()]
+
+
+def size(path: Location) -> int:
+    return path.stat().st_size if isinstance(path, Path) else int(path.stat().length)
+
+
+def make_folder(folder: Location) -> None:
+    """Some buckets do have folders, but those make them as objects are written."""
+    if not in_bucket(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def read_or_empty(path: Location) -> bytes:
+    try:
+        return bytes(path.read_bytes())
+    except FileNotFoundError:
+        return b""
+
+
+def write_whole(path: Location, content: bytes) -> None:
+    """Writes a file so that a crash leaves either the old content or the new."""
+    if in_bucket(path):
+        path.write_bytes(content)
+    else:
+        partial = path.with_name(f".{path.name}.partial")
+        partial.write_bytes(content)
+        partial.replace(path)
+
+
+def append(path: Location, content: bytes) -> None:
+    if in_bucket(path):  # There, opening a file to append would empty it.
+        path.write_bytes(read_or_empty(path) + content)
+    else:
+        with path.open("ab") as file:
+            file.write(content)
+
+
+def copy(source: Location, target: Location) -> None:
+    make_folder(target.parent)
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, 2**24)
