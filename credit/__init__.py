@@ -17,6 +17,7 @@ from stepcredit.credit.estimators.gigpo import gigpo
 from stepcredit.credit.estimators.graphgpo import graphgpo
 from stepcredit.credit.estimators.grpo import grpo
 from stepcredit.credit.estimators.hgpo import hgpo
+from stepcredit.credit.estimators.history_td import history_td
 from stepcredit.credit.estimators.igpo import igpo
 from stepcredit.credit.estimators.planpo import planpo
 from stepcredit.credit.estimators.ppo import ppo
@@ -76,6 +77,7 @@ __all__ = [
     "graphgpo",
     "grpo",
     "hgpo",
+    "history_td",
     "igpo",
     "is_tied",
     "lexical_fingerprints",

@@ -19,6 +19,7 @@ from stepcredit.credit.estimators.gigpo import gigpo
 from stepcredit.credit.estimators.graphgpo import graphgpo
 from stepcredit.credit.estimators.grpo import grpo
 from stepcredit.credit.estimators.hgpo import hgpo
+from stepcredit.credit.estimators.history_td import history_td
 from stepcredit.credit.estimators.igpo import igpo
 from stepcredit.credit.estimators.planpo import planpo
 from stepcredit.credit.estimators.ppo import ppo
@@ -41,6 +42,7 @@ ESTIMATORS: Mapping[str, Estimator] = types.MappingProxyType(
         "gagpo": gagpo,
         "igpo": igpo,
         "ppo": ppo,
+        "history_td": history_td,
     }
 )
 

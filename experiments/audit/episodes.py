@@ -29,10 +29,9 @@ def sample(
     columns are not for estimators: `view`, and the true `advantage`.
     """
     states, actions = _play(task, exact.softmax(logits), episodes, rng)
-    ended = len(task.view)
-    episode, step = np.nonzero(states[:, :-1] < ended)
+    episode, step = np.nonzero(states[:, :-1] >= 0)
     state, following = states[episode, step], states[episode, step + 1]
-    action, final = actions[episode, step], states[episode, -1] - ended - 2
+    action, final = actions[episode, step], states[episode, -1]
 
     # An ended episode shows something that no step saw.
     seen = np.append(task.observation, [-1, -1])[states] * MOST_WORDINGS
@@ -43,7 +42,7 @@ def sample(
         "observation": seen[episode, step],
         "next_observation": seen[episode, step + 1],
         "action": action,
-        "reward": WIN_REWARD * (following - ended - 2 == WON),
+        "reward": WIN_REWARD * (following == WON),
         "outcome": np.select([final == WON, final == LOST], ["success", "failure"], "truncated"),
         "response_tokens": rng.integers(*_REPLY_TOKENS, size=len(step), endpoint=True),
         "value": WIN_REWARD * exact.critic(task, logits, _CRITIC_GAMMA)[task.view[state]],
@@ -68,15 +67,16 @@ def fingerprints(rng: np.random.Generator) -> list[NDArray[np.float32]]:
 def _play(
     task: Task, policy: Floats, episodes: int, rng: np.random.Generator
 ) -> tuple[Integers, Integers]:
-    """States [episodes, horizon + 1], which stay put after the end, and the actions between."""
+    """States [episodes, horizon + 1], which stay at WON or LOST, and the actions between."""
     states = np.full((episodes, task.horizon + 1), task.start)
     actions = np.zeros((episodes, task.horizon), np.int64)
+    names = np.r_[: len(task.view), WON, LOST]
     for time in range(task.horizon):
         states[:, time + 1] = states[:, time]
-        live = np.flatnonzero(states[:, time] < len(task.view))
+        live = np.flatnonzero(states[:, time] >= 0)
         state = states[live, time]
         actions[live, time] = action = _choose(policy[task.view[state]], rng)
-        states[live, time + 1] = _choose(task.transitions[state, action], rng)
+        states[live, time + 1] = names[_choose(task.transitions[state, action], rng)]
     return states, actions
 
 

@@ -18,7 +18,8 @@ def draw(results: Results, path: Path) -> None:
     names = report.names(results)
     width = max(7.0, 1.5 * len(results) + 0.1 * max(map(len, names)))
     figure = Figure(figsize=(width, 3 + 0.5 * len(names)), layout="constrained")
-    for row, (score, label) in zip(figure.subfigures(3, 1), report.TITLES.items(), strict=True):
+    rows = figure.subfigures(len(report.TITLES), squeeze=False)[:, 0]
+    for row, (score, label) in zip(rows, report.TITLES.items(), strict=True):
         row.suptitle(label, fontweight="bold", fontsize=10)
         panels = row.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
         for panel, regime in zip(panels, results, strict=True):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import stdtrit  # type: ignore[import-untyped]
 
 from stepcredit.experiments.audit.episodes import Columns
@@ -61,7 +62,7 @@ def tally(steps: Columns, advantage: Floats, policy: Floats, truth: Floats) -> F
     direction = truth.reshape(tasks, -1) / np.linalg.norm(truth, axis=(1, 2))[:, None]
     along = np.einsum("tgp,tp->tg", gradient, direction)
 
-    def per_episode(chosen: Floats) -> Floats:
+    def per_episode(chosen: NDArray[np.bool_]) -> Floats:
         return np.asarray(np.bincount(group // groups, chosen, tasks) / episodes)
 
     sign = np.sign(advantage) * (np.abs(advantage) > _ROUNDING * largest[group])

@@ -129,10 +129,9 @@ def cluster_names(steps: Mapping[str, Any]) -> dict[str, Any]:
     """
     cluster = credit.estimate("bipace", steps).parts["state"].tolist()
     group = steps["group"].tolist()
+    seen = zip(group, steps["observation"].tolist(), strict=True)
     first: dict[tuple[int, int], int] = {}
-    for key, name in zip(
-        zip(group, steps["observation"].tolist(), strict=True), cluster, strict=True
-    ):
+    for key, name in zip(seen, cluster, strict=True):
         first.setdefault(key, name)
     ends = zip(group, steps["next_observation"].tolist(), strict=True)
     return {"observation": cluster, "next_observation": [first.get(key) for key in ends]}

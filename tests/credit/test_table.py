@@ -23,6 +23,7 @@ NEEDS = {
     "gagpo": {"observation"},
     "igpo": {"info_gain"},
     "ppo": {"value"},
+    "history_td": {"embedding"},
 }
 
 

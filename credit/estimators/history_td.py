@@ -1,0 +1,70 @@
+"""Our own estimator: TD errors on graphs that tell states apart by how they were reached.
+
+It was chosen on the small tasks of `stepcredit audit`, and is untested on LLM training.
+"""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stepcredit.credit.declaration import estimator
+from stepcredit.credit.graphs import solve_values
+from stepcredit.credit.options import Fraction, Range, Weight
+from stepcredit.credit.returns import Baseline, episode_term, gae, return_scale
+from stepcredit.credit.rollouts import Credit, Rollouts
+from stepcredit.credit.sets import relative, set_max, set_size, set_variance, subdivide
+from stepcredit.credit.states import Radius, States, find_states
+
+_SOLVER_NOISE = 10  # Solved values tie at ten times the tolerance of plain sums.
+
+
+@estimator()
+def history_td(
+    rollouts: Rollouts,
+    *,
+    history: Annotated[int, Range(0, 1000)] = 3,
+    gamma: Fraction = 0.9,
+    lam: Fraction = 0.4,
+    step_weight: Weight = 1.0,
+    baseline: Baseline = "steps",
+    invalid_penalty: Weight = 0.1,
+    states: States = "clusters",
+    radius: Radius = 0.1,
+) -> Credit:
+    """A = E/√n + step_weight · S, where n counts the visits to the step's state.
+
+    For k = 0 … history, a node is a state with the k states that came before it, not counting
+    steps that stayed put. F_k is GAE under the values that solve that graph, less the penalty.
+    S = Σ_k (F_k − its node's mean) / √(its node's deviation), relative to the group's steps that
+    have n > 1. Short histories pool the most visits, and long ones undo aliasing.
+    """
+    state, diagnostics = find_states(rollouts, states, radius)
+    moved = rollouts.first | (state != jnp.roll(state, 1))
+    arrival = jax.lax.cummax(jnp.where(moved, jnp.arange(len(state)), 0))
+    penalty = invalid_penalty * ~rollouts.valid
+    returns = return_scale(rollouts, gamma, invalid_penalty)
+
+    def add_level(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        node, total, worst = carry
+        values, residual = solve_values(rollouts, node, gamma)
+        scale = _SOLVER_NOISE * set_max(jnp.maximum(returns, jnp.abs(values)), rollouts.group)
+        errors = gae(rollouts, values, gamma, lam) - penalty
+        centred = relative(errors, node, normalize="mean", scale=scale)
+        # Halfway between no scaling, where a few nodes drown the rest, and dividing by the
+        # deviation, where a choice that hardly matters counts as much as any other.
+        variance = set_variance(centred, node)
+        total += centred / jnp.where(variance > 0, variance, 1.0) ** 0.25
+        came_from = jnp.where(rollouts.first, -1, jnp.roll(node, 1))[arrival]
+        return subdivide(state, came_from), total, jnp.maximum(worst, jnp.abs(residual))
+
+    zeros = jnp.zeros_like(returns)
+    _, total, worst = jax.lax.fori_loop(0, history + 1, add_level, (state, zeros, zeros))
+    visits = set_size(state)
+    step = jnp.where(visits > 1, relative(total, rollouts.group, visits > 1, ddof=0), 0.0)
+    episode = episode_term(rollouts, baseline, "std", invalid_penalty)
+    diagnostics["solver_residual"] = worst.max()
+    parts = {"episode": episode, "step": step, "state": state}
+    advantage = episode / jnp.sqrt(visits) + step_weight * step
+    return Credit(advantage, parts=parts, diagnostics=diagnostics)

@@ -1,0 +1,79 @@
+"""Our own estimator, against a plain float64 reading of its equations."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from stepcredit import credit
+from tests.credit.batches import column, episode, sets_of, walks
+
+
+def reference(steps, history=3, gamma=0.9, lam=0.4, step_weight=1.0):
+    """For the steps of one group, in order."""
+    size, reward = len(steps), column(steps, "reward")
+    goes_on = np.append(column(steps, "step")[1:] > 0, False)
+    following = np.eye(size, k=1) * goes_on[:, None]
+    seen, paths = column(steps, "observation"), []
+    for row, step in enumerate(steps):
+        paths.append([state for state, _ in itertools.groupby(seen[row - step["step"] : row + 1])])
+
+    total = np.zeros(size)
+    for k in range(history + 1):
+        nodes, mean = sets_of([tuple(path[-k - 1 :]) for path in paths]), np.zeros((size, size))
+        for node in nodes:
+            mean[np.ix_(node, node)] = 1 / len(node)
+        values = np.linalg.solve(np.eye(size) - gamma * mean @ following, mean @ reward)
+        errors = reward + gamma * following @ values - values
+        gae = np.linalg.solve(np.eye(size) - gamma * lam * following, errors)
+        gae -= 0.1 * ~column(steps, "valid")
+        for node in nodes:
+            if np.ptp(gae[node]) > 1e-9:
+                total[node] += (gae[node] - gae[node].mean()) / np.sqrt(gae[node].std())
+
+    visits = (seen[:, None] == seen).sum(axis=1)
+    episode_term = credit.advantages("grpo", steps, baseline="steps")
+    return episode_term / np.sqrt(visits) + step_weight * total / total[visits > 1].std()
+
+
+@pytest.mark.parametrize("options", [{}, {"gamma": 1.0, "lam": 0.9, "step_weight": 2.0}])
+@pytest.mark.parametrize("seed", range(3))
+def test_it_follows_its_equations(seed, options):
+    steps = walks(seed, groups=1, episodes=12)
+    steps += episode(99, "axyb", [0, 0, 1, 0], group="task0", valid=[True, False, True, True])
+    result = credit.estimate("history_td", steps, **options)
+    np.testing.assert_allclose(result.advantage, reference(steps, **options), rtol=0, atol=2e-3)
+    assert result.diagnostics["solver_residual"] < 1e-5
+
+
+def test_history_tells_apart_two_places_that_look_alike():
+    # Both ways from s pass a place that looks like x. Beyond l it leads to a win, beyond r not.
+    steps = [*episode(0, "slx", [0, 0, 10]), *episode(1, "srx", [0, 0, 0])]
+    blind = credit.estimate("history_td", steps, history=0, lam=0.0).parts["step"]
+    np.testing.assert_array_equal(np.sign(blind), [0, 0, 1, 0, 0, -1])
+    step = credit.estimate("history_td", steps, lam=0.0).parts["step"]
+    np.testing.assert_array_equal(np.sign(step), [1, 0, 1, -1, 0, -1])
+
+
+def test_with_no_state_in_common_it_is_grpo():
+    steps = episode(0, "abc", [0, 0, 10]) + episode(1, "de", [0, 0], valid=[True, False])
+    expected = credit.advantages("grpo", steps, baseline="steps")
+    np.testing.assert_allclose(credit.advantages("history_td", steps), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("gamma", [0.9, 0.99, 1.0])
+@pytest.mark.parametrize("length", [2, 7, 30])
+def test_equally_good_paths_give_exactly_zero(gamma, length):
+    steps = []
+    for i, path in enumerate("ppqpqqp"):
+        observations = ["start"] + [f"{path}{t}" for t in range(1, length)]
+        steps += episode(i, observations, [0] * (length - 1) + [9.9])
+    advantages = credit.advantages("history_td", steps, gamma=gamma, radius=0.0)
+    np.testing.assert_array_equal(advantages, 0)
+
+
+def test_the_size_of_the_rewards_does_not_matter():
+    steps = walks(0)
+    larger = [step | {"reward": 1024 * step["reward"]} for step in steps]
+    scaled = credit.advantages("history_td", larger, invalid_penalty=102.4)
+    np.testing.assert_allclose(scaled, credit.advantages("history_td", steps), rtol=0, atol=1e-4)
