@@ -1,4 +1,4 @@
-"""Fused attention for accelerators, which never holds a matrix of scores.
+"""Fused attention for accelerators. It holds a row's mask, but no head's matrix of scores.
 
 Each takes one device's q[batch, length, heads, width], k, v[batch, length, kv_heads, width] and
 ends[batch, length], with a length that is a multiple of `TILE`.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from stepcredit.models.decoder import Decoder, Pass
 from stepcredit.models.sharding import ANYWHERE, Placement
@@ -42,8 +43,13 @@ class Rows(NamedTuple):
         hidden = jnp.take_along_axis(out.hidden, self.columns[..., None], axis=1)
         return out._replace(hidden=hidden)
 
+    def unpack(self, values: Any, into: npt.NDArray[Any]) -> None:
+        """Writes values[rows, reads, ...] to their places among all sequences' reads."""
+        used = self.reads != NO_READ
+        into[self.reads[used]] = np.asarray(values)[used]
 
-def _shared_length(a: Ids, b: Ids) -> int:
+
+def shared_length(a: Ids, b: Ids) -> int:
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))
 
@@ -63,7 +69,7 @@ class _Row:
 
     def add(self, sequence: Ids, reads: range, share: bool) -> bool:
         """Appends a sequence if it fits."""
-        shared = _shared_length(self._last, sequence) if share else 0
+        shared = shared_length(self._last, sequence) if share else 0
         start, stop = self._tokens, self._tokens + len(sequence) - shared
         slots = slice(self._reads, self._reads + len(reads))
         if stop > len(self.arrays.ids) or slots.stop > len(self.arrays.reads):

@@ -101,8 +101,13 @@ def prefill(
 @functools.partial(jax.jit, static_argnames=("room", "placement"))
 def spread(prefilled: _Prefilled, rows: jax.Array, room: int, placement: Placement) -> _Prefilled:
     """Gives each request its own copy of its prompt's cache, with room for the reply."""
-    padding = ((0, 0), (0, 0), (0, room), (0, 0), (0, 0))
-    cache = Cache(*(jnp.pad(part[:, rows], padding) for part in prefilled.cache))
+
+    def copy(layer: jax.Array) -> jax.Array:
+        padded = jnp.pad(layer[rows], ((0, 0), (0, room), (0, 0), (0, 0)))
+        return placement.split(padded, sharding.HEADS)
+
+    # A layer at a time, because each device gathers all the rows to pick out its own.
+    cache = Cache(*(jax.lax.map(copy, part) for part in prefilled.cache))
     hidden, lengths = (placement.split(x[rows], sharding.ROWS) for x in prefilled[1:])
     return _Prefilled(cache.placed(placement), hidden, lengths)
 
@@ -234,9 +239,10 @@ class Sampler:
         seeds = np.resize(np.array([r.seed for r in requests], np.uint64), size)
         inputs = (rows, seeds.view(np.uint32).reshape(size, 2), live, self._choices(requests, size))
         on_device = sharding.shard_rows(inputs, self.mesh)
+        prefilled = spread(prefilled, on_device[0], self.max_tokens, self.placement)  # Frees one.
         end, _ = decode(
             model,
-            spread(prefilled, on_device[0], self.max_tokens, self.placement),
+            prefilled,
             *on_device[1:],
             self.automaton,
             distribution=Distribution(self.automaton.shape[1], temperature or 1.0),

@@ -5,6 +5,7 @@ the heads and the MLP of every pass, so it stays within a host.
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -107,6 +108,12 @@ def sampling_shardings(tree: Tree, mesh: Mesh | AbstractMesh) -> Tree:
     return weight_shardings(tree, mesh, over=["tensor"])
 
 
+@functools.partial(jax.jit, static_argnames="mesh")
+def _gather(tree: Tree, mesh: Mesh) -> Tree:
+    gathered: Tree = jax.lax.with_sharding_constraint(tree, sampling_shardings(tree, mesh))
+    return gathered
+
+
 def for_sampling(tree: Tree, mesh: Mesh) -> Tree:
     """Gives each host the whole of these weights on `mesh.local_mesh`, to sample on its own."""
 
@@ -114,7 +121,8 @@ def for_sampling(tree: Tree, mesh: Mesh) -> Tree:
         shards = [shard.data for shard in array.addressable_shards]
         return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
-    gathered: Tree = jax.device_put(tree, sampling_shardings(tree, mesh))
+    # `jax.device_put` would gather them through the host's memory.
+    gathered: Tree = tree if mesh.shape["fsdp"] == 1 else _gather(tree, mesh)
     if mesh.is_multi_process:
         gathered = jax.tree.map(local, gathered, sampling_shardings(tree, mesh.local_mesh))
     return gathered

@@ -12,7 +12,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from stepcredit import envs
 from stepcredit.experiments.play import evaluation
+from stepcredit.experiments.play.tasks import data_hash
 from stepcredit.experiments.runtime import compilation, display, hosts
 from stepcredit.experiments.settings import loading
 from stepcredit.experiments.storage.checkpoints import Checkpoints
@@ -59,6 +61,18 @@ def _describe(metrics: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _initial_model(
+    plan: assembly.Plan, pool: envs.Pool, workdir: Workdir | None, stack: contextlib.ExitStack
+) -> Path:
+    if workdir:
+        return origin.locate(plan.config, workdir)
+    if plan.config.model.path is not None:
+        return weights.locate(plan.config.model.path)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    assembly.make_scratch_model(plan, pool, folder)
+    return folder
+
+
 def _evaluate(config: ConfigDict, workdir: Workdir | None) -> dict[str, Any]:
     plan = hosts.together(lambda: assembly.plan(config))
     with contextlib.ExitStack() as stack:
@@ -67,17 +81,14 @@ def _evaluate(config: ConfigDict, workdir: Workdir | None) -> dict[str, Any]:
             if not checkpoints.latest:
                 raise ValueError(f"{workdir.path} has no checkpoint yet")
         pool = stack.enter_context(assembly.open_pool(config, log=None))
+        folder = hosts.together(lambda: _initial_model(plan, pool, workdir, stack))
+        hashes = {"model files": origin.model_hash(folder), "tasks": data_hash(plan.eval_tasks)}
+        hosts.check_agreement(loading.flatten(config) | hashes)
         if workdir:
-            folder = origin.locate(config, workdir)
-            workdir.check_hashes({"model files": origin.model_hash(folder)})
-        elif config.model.path is not None:
-            folder = weights.locate(config.model.path)
-        else:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            assembly.make_scratch_model(plan, pool, folder)
+            workdir.check_hashes(hashes)
 
         mesh = assembly.make_mesh(config, weights.read_architecture(folder))
-        arena = assembly.make_arena(plan, pool, folder, mesh)
+        arena = hosts.together(lambda: assembly.make_arena(plan, pool, folder, mesh))
         trained, initial = policy.start(config, folder, mesh, reference=False)
         if workdir:
             trained = checkpoints.restore({"weights": trained})["weights"]

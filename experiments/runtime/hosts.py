@@ -9,7 +9,7 @@ in the same order.
 import argparse
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -122,6 +122,14 @@ def on_leader(function: Callable[[], T]) -> T:
     """Calls a function on one host, and gives all of them its result."""
     results: list[Any] = gather(together(function if is_leader() else lambda: None))
     return results[0]  # type: ignore[no-any-return]
+
+
+def check_agreement(values: Mapping[str, Any]) -> None:
+    """Refuses to go on, naming the keys, unless every host gives the same values."""
+    first, *others = gather(dict(values))
+    for host, other in enumerate(others, 1):
+        if differing := [key for key in first | other if first.get(key) != other.get(key)]:
+            raise ValueError(f"hosts 0 and {host} differ in {', '.join(differing)}")
 
 
 def spread(function: Callable[[list[T]], Sequence[R]], items: Sequence[T]) -> list[R]:

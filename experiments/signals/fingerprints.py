@@ -57,8 +57,7 @@ def from_model(
     )
     for batch in layout.pack(sequences, [1] * len(texts)):
         read = states(model, sharding.shard_rows(batch, placement.mesh), indices, placement)
-        used = batch.reads != packing.NO_READ
-        found[:, batch.reads[used]] = np.asarray(read)[:, used]
+        batch.unpack(np.moveaxis(np.asarray(read), 0, 2), into=found.swapaxes(0, 1))
     return unit(found)
 
 

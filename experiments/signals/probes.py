@@ -24,7 +24,7 @@ from stepcredit.models.tokenizer import Ids
 class Prober:
     """The `probe` section of a config, and the layout of its rows."""
 
-    lead_in: Ids
+    lead_in: str
     measure: str
     distribution: Distribution
     placement: sharding.Placement
@@ -38,13 +38,11 @@ class Prober:
 
         The first probe sees the question alone. A step that ends its episode has no result.
         """
-        room = agent.sampler.max_tokens - len(self.lead_in)  # A probe takes the place of a reply.
         contexts = [_contexts(agent, episode) for episode in episodes]
-        probes = [
-            (context, agent.tokenizer.encode(episode.task.answers[0])[:room])
-            for episode, seen in zip(episodes, contexts, strict=True)
-            for context in seen
-        ]
+        probes = []
+        for episode, seen in zip(episodes, contexts, strict=True):
+            lead_in, answer = self._spell(agent, episode.task.answers[0])
+            probes += [(context + lead_in, answer) for context in seen]
         scores = self.mean_log_probs(model, probes)
         if self.measure == "probability":
             scores = np.exp(scores)
@@ -56,6 +54,15 @@ class Prober:
             for episode, found in zip(episodes, by_episode, strict=False)
         ]
 
+    def _spell(self, agent: Agent, answer: str) -> tuple[Ids, Ids]:
+        """The ids of the lead-in and of the answer, which together take the place of a reply.
+
+        They are encoded as one text, since Qwen spells `<answer>Paris` with a token like `>P`.
+        """
+        alone, whole = map(agent.tokenizer.encode, (self.lead_in, self.lead_in + answer))
+        start = packing.shared_length(alone, whole)
+        return whole[:start], whole[start : agent.sampler.max_tokens]
+
     def mean_log_probs(
         self, model: Decoder, probes: Sequence[tuple[Ids, Ids]]
     ) -> npt.NDArray[np.float64]:
@@ -66,12 +73,11 @@ class Prober:
         distinct = list(dict.fromkeys(probes))
         lengths = [len(answer) for _, answer in distinct]
         tokens = np.array([token for _, answer in distinct for token in answer], np.int32)
-        sequences = [context + self.lead_in + answer[:-1] for context, answer in distinct]
+        sequences = [context + answer[:-1] for context, answer in distinct]
         found = np.zeros(len(tokens))
         for rows in self.layout.pack(sequences, lengths):
             batch = sharding.shard_rows((rows, tokens[rows.reads]), self.placement.mesh)
-            used = rows.reads != packing.NO_READ
-            found[rows.reads[used]] = np.asarray(self.score(model, *batch))[used]
+            rows.unpack(self.score(model, *batch), into=found)
         parts = np.split(found, np.cumsum(lengths))
         means = {probe: part.mean() for probe, part in zip(distinct, parts, strict=False)}
         return np.array([means[probe] for probe in probes])

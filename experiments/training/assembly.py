@@ -30,6 +30,7 @@ from stepcredit.models.stopping import stop_automaton
 from stepcredit.models.tokenizer import Tokenizer
 
 _VOCABULARY_TASKS = 32
+_NARROW_CLIP = 0.1  # In bfloat16, two passes over one token differ by a few hundredths.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +136,7 @@ def make_arena(
         layers=tuple(map(arch.layer_index, layers)),
         attention=attention_back_end(config, jax.default_backend()),
     )
-    hosts.together(lambda: attention.check_back_end(sampler.placement, arch, config.model.dtype))
+    attention.check_back_end(sampler.placement, arch, config.model.dtype)
     agent = Agent(plan.prompter, tokenizer, sampler, config.credit.action_key == "first_tokens")
     return Arena(agent, pool, _slots(config), config.env.max_error_share)
 
@@ -144,8 +145,13 @@ def make_learner(
     config: ConfigDict, method: Method, mesh: Mesh, attention: str, vocabulary: int
 ) -> Learner:
     settings = config.optimizer.to_dict()
+    terms = config.loss.to_dict() | {"ratio": config.loss.ratio or method.estimator.ratio}
+    if (rescore := terms.pop("rescore")) is None:
+        narrow = min(config.loss.clip_low, config.loss.clip_high) < _NARROW_CLIP
+        rescore = narrow and config.model.dtype != "float32"
     return Learner(
-        loss=Loss(**{**config.loss, "ratio": config.loss.ratio or method.estimator.ratio}),
+        loss=Loss(**terms),
+        rescore=rescore,
         minibatch=settings.pop("minibatch"),
         minibatch_groups=settings.pop("minibatch_groups"),
         adamw=AdamW(**settings, mesh=mesh),
@@ -166,7 +172,7 @@ def make_prober(config: ConfigDict, agent: Agent) -> Prober:
             "answer; raise rollout.reply_tokens"
         )
     return Prober(
-        lead_in=lead_in,
+        lead_in=config.probe.lead_in,
         measure=config.probe.measure,
         distribution=Distribution(agent.tokenizer.size),
         placement=agent.sampler.placement,

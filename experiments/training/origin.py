@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -27,7 +26,7 @@ def claim(workdir: Workdir, config: ConfigDict, stack: contextlib.ExitStack) -> 
         if not workdir.manifest.exists():
             raise ValueError(f"{workdir.path} is not shared; use a gs:// path or a shared disk")
 
-    _check_agreement(flatten(config))
+    hosts.check_agreement(flatten(config))
     hosts.on_leader(hold)
     hosts.together(look)
 
@@ -48,7 +47,7 @@ def initial_model(plan: assembly.Plan, pool: envs.Pool, workdir: Workdir) -> Pat
         "training tasks": data_hash(plan.train_tasks),
         "evaluation tasks": data_hash(plan.eval_tasks),
     }
-    _check_agreement(hashes)
+    hosts.check_agreement(hashes)
     hosts.on_leader(lambda: workdir.record(config, hashes))
     return folder
 
@@ -68,10 +67,3 @@ def model_hash(folder: Path) -> str:
                 file.seek(offset)
                 digest.update(file.read(4096))
     return digest.hexdigest()[:16]
-
-
-def _check_agreement(values: dict[str, Any]) -> None:
-    first, *others = hosts.gather(values)
-    for host, other in enumerate(others, 1):
-        if differing := [key for key in first | other if first.get(key) != other.get(key)]:
-            raise ValueError(f"hosts 0 and {host} differ in {', '.join(differing)}")

@@ -20,8 +20,8 @@ from stepcredit.experiments.training import assembly, optimizer, policy
 from stepcredit.experiments.training.batches import Example
 from stepcredit.models import weights
 
-# The hidden states that each reply carries, in this order.
-_VALUE_STATE, _FINGERPRINT_STATE = 0, 1
+# The hidden states that each reply carries, where they are needed, in this order.
+_VALUE_STATE, _FINGERPRINT_STATE = 0, -1
 
 
 class Trainer:
@@ -32,9 +32,11 @@ class Trainer:
         self.config, self.method = config, method
         arch = weights.read_architecture(folder)
         self.mesh = mesh = assembly.make_mesh(config, arch)
-        embeds = method.needs("embedding") and config.fingerprint.source != "lexical"
-        layers = [-1, *[config.fingerprint.layer] * embeds]
-        self.arena = assembly.make_arena(plan, pool, folder, mesh, layers)
+        layers = [-1] if method.needs("value") else []
+        if method.needs("embedding") and config.fingerprint.source != "lexical":
+            layer = arch.layer_index(config.fingerprint.layer)  # A wrong one is refused here.
+            layers += [layer] if config.fingerprint.source == "prompt" else []
+        self.arena = hosts.together(lambda: assembly.make_arena(plan, pool, folder, mesh, layers))
         agent, self._width = self.arena.agent, arch.width
         self.prober = assembly.make_prober(config, agent) if method.needs("info_gain") else None
         self.learner = assembly.make_learner(
@@ -42,7 +44,9 @@ class Trainer:
         )
 
         # The initial model always comes from its own files, so a resumed run keeps its reference.
-        trained, self.initial = policy.start(config, folder, mesh, reference=config.loss.kl > 0)
+        trained, self.initial = hosts.together(
+            lambda: policy.start(config, folder, mesh, reference=config.loss.kl > 0)
+        )
         self.policy = optimizer.start(trained, mesh)
         self.critic = critic.Critic(
             adamw=dataclasses.replace(

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import optax
 
 from stepcredit.experiments.training import optimizer
@@ -28,6 +29,7 @@ class Learner:
     """
 
     loss: Loss
+    rescore: bool = False
     adamw: optimizer.AdamW
     minibatch: int
     minibatch_groups: int | None = None
@@ -46,15 +48,21 @@ class Learner:
         seed: int,
     ) -> tuple[optimizer.Trainable, dict[str, float]]:
         """One epoch. `policy` is donated: use the one that is returned."""
+        sampled = minibatches = list(self._minibatches(examples, seed))
+        if self.rescore:
+            minibatches = [self._rescored(policy.weights, initial, batch) for batch in sampled]
         grads = optimizer.zeros_like(policy.weights, self.placement.mesh)
         reports = []
-        for minibatch in self._minibatches(examples, seed):
+        for minibatch in minibatches:
             grads, report = self.gradient(policy.weights, initial, minibatch, grads)
             policy, norm, grads = self.adamw.step(policy, grads)
             reports.append(report | {"grad_norm": float(norm)})
 
         # Only in the first mini-batch are the weights still those that sampled.
         metrics = {"logprob_gap": reports[0].get("gap", math.nan) if reports else math.nan}
+        if self.rescore and reports:
+            before, after = (_log_probs(batches[0]) for batches in (sampled, minibatches))
+            metrics["logprob_gap"] = float(np.abs(after - before).max())
         taken = [report for report in reports if math.isfinite(report["grad_norm"])]
         for name in dict.fromkeys(["loss", *(name for report in taken for name in report)]):
             if name != "gap":
@@ -70,6 +78,20 @@ class Learner:
         listed, most = list(units.values()), self.minibatch_groups or self.minibatch
         for indices in optimizer.minibatches(len(listed), most, seed):
             yield [example for i in indices for example in listed[i]]
+
+    def _rescored(
+        self, weights: Weights, initial: Decoder | None, examples: Sequence[Example]
+    ) -> list[Example]:
+        """The examples with log-probabilities from the very rows that they will be learnt in."""
+        found = _log_probs(examples)
+        for batch in micro_batches(examples, self.layout):
+            rows, targets = sharding.shard_rows(batch, self.placement.mesh)
+            batch[0].unpack(self.log_probs(weights, initial, rows, targets), into=found)
+        parts = np.split(found, np.cumsum([len(e.reply.tokens) for e in examples[:-1]], dtype=int))
+        return [
+            example._replace(reply=dataclasses.replace(example.reply, log_probs=part))
+            for example, part in zip(examples, parts, strict=True)
+        ]
 
     def gradient(
         self, weights: Weights, initial: Decoder | None, examples: Sequence[Example], grads: Any
@@ -95,12 +117,7 @@ class Learner:
     ) -> tuple[Any, dict[str, jax.Array]]:
         """One micro-batch: the reference pass, the policy pass and its backward pass."""
 
-        def score(model: Decoder) -> tuple[jax.Array, jax.Array]:
-            hidden = rows.run(model, self.placement, remat=self.remat).hidden
-            return token_log_probs(
-                model, hidden, targets.tokens, targets.allowed, self.distribution, self.logit_chunk
-            )
-
+        score = functools.partial(self._score, rows=rows, targets=targets)
         reference_log_probs = score(initial)[0] if initial is not None and self.loss.kl else None
 
         def objective(weights: Weights) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -111,3 +128,26 @@ class Learner:
 
         new_grads, terms = jax.grad(objective, has_aux=True)(weights)
         return sharding.constrain(optax.tree.add(grads, new_grads), self.placement.mesh), terms
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def log_probs(
+        self, weights: Weights, initial: Decoder | None, rows: packing.Rows, targets: Targets
+    ) -> jax.Array:
+        """The policy's log-probabilities of a micro-batch's tokens, whole on every host."""
+        log_probs, _ = self._score(assemble(weights, initial, self.dtype), rows, targets)
+        return self.placement.split(log_probs, ())
+
+    def _score(
+        self, model: Decoder, rows: packing.Rows, targets: Targets
+    ) -> tuple[jax.Array, jax.Array]:
+        hidden = rows.run(model, self.placement, remat=self.remat).hidden
+        # Only the head is read from here on. Gather it once, and not for every chunk.
+        whole = sharding.sampling_shardings(model, self.placement.mesh)
+        model = jax.lax.with_sharding_constraint(model, whole)
+        return token_log_probs(
+            model, hidden, targets.tokens, targets.allowed, self.distribution, self.logit_chunk
+        )
+
+
+def _log_probs(examples: Sequence[Example]) -> npt.NDArray[np.float32]:
+    return np.concatenate([example.reply.log_probs for example in examples])

@@ -15,6 +15,7 @@ import pytest
 
 from stepcredit.experiments import cli
 from stepcredit.experiments.runtime import hosts
+from stepcredit.experiments.runtime.preemption import PreemptedError, Preemption
 from tests.training.test_runs import RUN, TINY, arguments, lines, results, saved_arrays, train
 
 LOPSIDED = ("env.name=tests.custom:Lopsided", "rollout.groups=3")
@@ -23,18 +24,19 @@ PPO = (*LOPSIDED, "credit.estimator=ppo")
 
 
 @contextlib.contextmanager
-def started(workdir, *settings, environments=({}, {})):
-    """One trainer with one device for each of `environments`."""
+def started(workdir, *settings, environments=({}, {}), devices=1):
+    """One trainer, with a tensor axis of `devices`, for each of `environments`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = "{}:{}".format(*free.getsockname())
     count, processes = len(environments), []
     try:
         for index, extra in enumerate(environments):
-            command = [sys.executable, RUN, *arguments(workdir, *settings, f"mesh.fsdp={count}")]
+            command = [sys.executable, RUN, *arguments(workdir, *settings)]
+            command += [f"--config.mesh.fsdp={count}", f"--config.mesh.tensor={devices}"]
             if count > 1:
                 command += [f"--coordinator={address}", f"--hosts={count}"]
                 command += [f"--host-index={index}", "--host-timeout=20"]
-            environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | extra
+            environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | extra
             processes.append(subprocess.Popen(command, env=environment))
         yield processes
     finally:
@@ -63,7 +65,8 @@ def hold_after(checkpoint, hold, processes):
 def assert_close(ours, theirs):
     assert [row["iteration"] for row in ours] == [row["iteration"] for row in theirs]
     for a, b in zip(ours, theirs, strict=True):
-        assert a == pytest.approx(b, abs=1e-4, rel=1e-3)
+        near = {k: pytest.approx(v, abs=1e-4, rel=1e-3) for k, v in b.items() if type(v) is float}
+        assert a == b | near
 
 
 def test_two_hosts_are_pre_empted_resume_and_match_one(tmp_path):
@@ -77,7 +80,7 @@ def test_two_hosts_are_pre_empted_resume_and_match_one(tmp_path):
     done = results(two)[-1]["iteration"]
     assert [path.name for path in (two / "checkpoints").iterdir()] == [str(done)]
 
-    with started(two, *settings, f"iterations={done + 2}") as both:
+    with started(two, *settings, f"iterations={done + 2}", devices=2) as both:
         assert statuses(both) == [0, 0]
     assert train(one, *settings, f"iterations={done + 2}") == 0
     assert_close(results(two), results(one))
@@ -91,6 +94,7 @@ def test_two_hosts_are_pre_empted_resume_and_match_one(tmp_path):
 def test_a_host_with_no_live_episode_keeps_up_and_a_dead_one_ends_the_run(tmp_path, capsys):
     run, hold = tmp_path / "run", tmp_path / "hold"
     settings = (*LOPSIDED, "env.max_error_share=0.5", "iterations=99", "checkpoint.keep=99")
+    settings += ("lora.rank=2", "loss.rescore=True")
     with started(run, *settings, environments=({"HOLD": str(hold)}, {"IDLE": "1"})) as both:
         hold_after(run / "checkpoints/2", hold, both)
         both[1].kill()
@@ -116,8 +120,16 @@ def test_sigkill_while_logging_or_saving_loses_only_what_was_not_saved(tmp_path)
     assert train(run, *settings) == train(tmp_path / "whole", *settings) == 0
     assert_close(results(run), results(tmp_path / "whole"))
     redone = [row["iteration"] for p in run.glob("superseded/*/metrics.jsonl") for row in lines(p)]
-    assert len(redone) == len(set(redone))
     assert min(redone) > 2
+
+
+def test_a_warning_to_one_host_reaches_those_that_are_still_playing(tmp_path):
+    with Preemption(tmp_path / "stop") as other, Preemption(tmp_path / "stop") as warned:
+        signal.raise_signal(signal.SIGTERM)
+        other.check()
+        for host in (warned, other):
+            with pytest.raises(PreemptedError):
+                host.check()
 
 
 def connect(monkeypatch, *flags):

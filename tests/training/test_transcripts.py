@@ -124,6 +124,14 @@ def test_probes_agree_with_plain_forward_passes(qwen_like, agent, episodes, meas
     assert gains[0][0] == gains[3][0] != 0
 
 
+def test_a_token_that_joins_the_lead_in_to_the_answer_is_scored_with_the_answer(agent):
+    config = base.get_config()
+    config.probe.lead_in = "the ta"
+    lead_in, answer = assembly.make_prober(config, agent)._spell(agent, "ble")
+    assert (lead_in, answer) == tuple(map(agent.tokenizer.encode, ("the", " table")))
+    assert len(answer) == 1
+
+
 def test_the_loss_and_its_gradient_are_those_of_one_masked_sequence(qwen_like, agent, episodes):
     """A²TGPO's loss, written out on each episode's whole transcript."""
     model, size, rng = models.load(qwen_like), agent.tokenizer.size, np.random.default_rng(0)

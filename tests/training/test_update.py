@@ -10,7 +10,9 @@ import pytest
 from flax import nnx
 
 from stepcredit import models
-from stepcredit.experiments.training import optimizer
+from stepcredit.experiments.settings import loading
+from stepcredit.experiments.signals.advantages import Method
+from stepcredit.experiments.training import assembly, optimizer
 from stepcredit.experiments.training.batches import Example, micro_batches
 from stepcredit.experiments.training.loss import Loss
 from stepcredit.experiments.training.update import Learner
@@ -177,6 +179,40 @@ def test_a_rate_of_one_millionth_moves_the_weights_under_bfloat16(qwen_like):
     moved = policy.weights.layers.mlp.up_proj.weight[...]
     start = models.load(qwen_like).layers.mlp.up_proj.weight[...]
     assert np.median(np.abs(moved - start)) == pytest.approx(1e-6, rel=0.05)
+
+
+def test_rescoring_keeps_bfloat16s_rounding_out_of_a_narrow_clip(qwen_like):
+    mesh, tokenizer = sharding.make_mesh(2), Tokenizer(qwen_like)
+    automaton = jnp.asarray(stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, []))
+    sample = Sampler(mesh=mesh, automaton=automaton, max_tokens=8, max_batch=16)
+    requests = [Request(tuple(range(1 + i)), i) for i in range(16)]
+    # The sampler's rounding differs from the trainer's, as it does on an accelerator.
+    replies = sample(models.load(qwen_like, mesh=mesh), requests, 1.0)
+    examples = [Example(*pair, 1.0) for pair in zip(requests, replies, strict=True)]
+    loss = dataclasses.replace(LOSS, ratio="turn", clip_low=0.003, clip_high=0.004)
+    train = learner(mesh, loss=loss, dtype="bfloat16", distribution=Distribution(tokenizer.size))
+
+    weights = models.load(qwen_like, mesh=mesh)
+    train = dataclasses.replace(train, rescore=True)
+    _, plain = train.gradient(weights, None, examples, optimizer.zeros_like(weights, mesh))
+    _, rescored = train.update(optimizer.start(weights, mesh), None, examples, seed=0)
+    assert rescored["train/clipped"] == 0 < plain["clipped"]
+    assert rescored["logprob_gap"] == pytest.approx(plain["gap"], rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rescores"),
+    [
+        ({}, False),
+        ({"loss.clip_low": 0.003}, True),
+        ({"loss.clip_low": 0.003, "model.dtype": "float32"}, False),
+        ({"loss.rescore": True}, True),
+    ],
+)
+def test_when_the_old_policy_is_rescored(settings, rescores):
+    config = loading.from_values(settings)
+    method, mesh = Method.from_config(config), sharding.make_mesh(1)
+    assert assembly.make_learner(config, method, mesh, "xla", VOCABULARY).rescore == rescores
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing_and_is_counted(qwen_like):
