@@ -1,0 +1,1 @@
+"""Whether a config fits a TPU slice, found by compiling the trainer's programs without one."""

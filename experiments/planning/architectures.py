@@ -1,0 +1,41 @@
+"""A model's shape without its weights or the network."""
+
+from pathlib import Path
+
+import huggingface_hub
+
+from stepcredit.models import Architecture, weights
+
+_KEYS = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+)
+# What decides memory in each model's published config.json.
+_PUBLISHED = {
+    "Qwen/Qwen2.5-1.5B": ("qwen2", 151_936, 1536, 8960, 28, 12, 2, True),
+    "Qwen/Qwen2.5-3B": ("qwen2", 151_936, 2048, 11_008, 36, 16, 2, True),
+    "Qwen/Qwen2.5-7B": ("qwen2", 152_064, 3584, 18_944, 28, 28, 4, False),
+    "Qwen/Qwen3-1.7B": ("qwen3", 151_936, 2048, 6144, 28, 16, 8, True),
+    "Qwen/Qwen3-4B": ("qwen3", 151_936, 2560, 9728, 36, 32, 8, True),
+    "Qwen/Qwen3-8B": ("qwen3", 151_936, 4096, 12_288, 36, 32, 8, False),
+}
+
+
+def find(path_or_hub_id: str | None) -> Architecture:
+    """From a folder's config.json, the table above, or the hub's cache on this machine."""
+    if path_or_hub_id is None:
+        raise ValueError("this config trains a tiny random model; set model.path to plan for one")
+    if (folder := Path(path_or_hub_id).expanduser()).is_dir():
+        return weights.read_architecture(folder)
+    if row := _PUBLISHED.get(path_or_hub_id.removesuffix("-Instruct").removesuffix("-Base")):
+        return Architecture.from_hugging_face(dict(zip(_KEYS, row, strict=True)))
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(path_or_hub_id, "config.json")
+    except ValueError:  # It is no hub id.
+        cached = None
+    if not isinstance(cached, str):
+        raise ValueError(
+            f"model.path={path_or_hub_id} is no folder and is not in the hub's cache, and planning "
+            "downloads nothing; give a folder that holds the model's config.json"
+        )
+    return weights.read_architecture(Path(cached).parent)

@@ -1,0 +1,113 @@
+"""TPU slices by name, and the compiler that stands in for them. Importing this loads no JAX."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import math
+import os
+from typing import Any
+
+_GRIDS = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8")
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """Chips of one generation, such as `v5e`, in a grid, such as `4x4`."""
+
+    generation: str
+    grid: str
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, self.grid.split("x")))
+
+    @property
+    def cores(self) -> int:
+        """On each chip. JAX shows a chip's two cores as one device, but a name counts both."""
+        return 2 if self.grid in _CUBES else 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation}-{self.chips * self.cores}"
+
+    @property
+    def accelerator_type(self) -> str:
+        """The name as gcloud spells it."""
+        return self.name.replace("v5e", "v5litepod")
+
+    @property
+    def host_grid(self) -> tuple[int, int, int]:
+        """The chips of one VM."""
+        return {"1x1": (1, 1, 1), "2x4": (2, 4, 1)}.get(self.grid, (2, 2, 1))
+
+
+SLICES = [
+    *(Slice(generation, grid) for generation in ("v5e", "v6e") for grid in _GRIDS),
+    *(Slice(generation, grid) for generation in ("v4", "v5p") for grid in _CUBES),
+]
+
+
+def find(name: str) -> Slice:
+    for known in SLICES:
+        if name.lower() in (known.name, known.accelerator_type):
+            return known
+    alike = [known.name for known in SLICES if name.lower().startswith(known.generation)]
+    choices = ", ".join(alike) or "a slice of v4, v5e, v5p or v6e, such as v5e-16"
+    raise ValueError(f"unknown topology {name!r}; choose from {choices}")
+
+
+def stay_offline(target: Slice) -> None:
+    """Keeps libtpu from the cloud's metadata server. Call it before JAX is imported."""
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE=target.accelerator_type,
+        TPU_WORKER_ID="0",
+        TPU_WORKER_HOSTNAMES="localhost",
+        ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+        JAX_PLATFORMS="cpu",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    """The TPU compiler, set up for one slice.
+
+    Attributes:
+        devices: They can be compiled for, and cannot run anything.
+        capacity: The bytes of a chip that arrays and programs may use.
+        identity: All that decides a program's memory, beside the program.
+    """
+
+    devices: list[Any]
+    capacity: int
+    identity: str
+
+
+def open_compiler(target: Slice) -> Compiler:
+    if importlib.util.find_spec("libtpu") is None:
+        raise ValueError(
+            "planning needs libtpu, the TPU compiler. On x86-64 Linux, give it a virtual "
+            "environment of its own, and there run `pip install -e '.[tpu]'`: see docs/plan.md"
+        )
+    stay_offline(target)
+    import jax
+    from jax.experimental import topologies
+
+    # Else a kernel's text holds line numbers, and an edit that moves them misses `memory`'s cache.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        devices: list[Any] = topologies.get_topology_desc(
+            f"{target.generation}:{target.grid}",
+            platform="tpu",
+            chips_per_host_bounds=target.host_grid,
+            chip_config_name="megacore" if target.cores == 2 else "default",
+        ).devices
+    except jax.errors.JaxRuntimeError as error:
+        raise ValueError(
+            f"the TPU compiler did not start: {str(error).splitlines()[0][:200]}\n"
+            "Only one process on a machine can use it at a time."
+        ) from error
+    flags = [os.environ.get(name, "") for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS")]
+    identity = " ".join([target.name, importlib.metadata.version("libtpu"), *flags])
+    return Compiler(devices, devices[0].device_memory_bytes_limit, identity)
