@@ -61,17 +61,6 @@ def test_with_no_state_in_common_it_is_grpo():
     np.testing.assert_allclose(credit.advantages("history_td", steps), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("gamma", [0.9, 0.99, 1.0])
-@pytest.mark.parametrize("length", [2, 7, 30])
-def test_equally_good_paths_give_exactly_zero(gamma, length):
-    steps = []
-    for i, path in enumerate("ppqpqqp"):
-        observations = ["start"] + [f"{path}{t}" for t in range(1, length)]
-        steps += episode(i, observations, [0] * (length - 1) + [9.9])
-    advantages = credit.advantages("history_td", steps, gamma=gamma, radius=0.0)
-    np.testing.assert_array_equal(advantages, 0)
-
-
 def test_the_size_of_the_rewards_does_not_matter():
     steps = walks(0)
     larger = [step | {"reward": 1024 * step["reward"]} for step in steps]

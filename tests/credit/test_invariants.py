@@ -73,7 +73,7 @@ def test_returns_that_cancel_tie_in_the_step_term(name):
 
 @pytest.mark.parametrize("gamma", [0.95, 0.99, 1.0])
 @pytest.mark.parametrize("length", [2, 7, 30])
-def test_two_winning_paths_of_equal_length_give_gated_bepo_no_step_signal(gamma, length):
+def test_two_winning_paths_of_equal_length_give_solved_graphs_no_step_signal(gamma, length):
     steps = []
     for i, path in enumerate("ppqpqqp"):
         observations = ["start"] + [f"{path}{t}" for t in range(1, length)]
@@ -81,6 +81,7 @@ def test_two_winning_paths_of_equal_length_give_gated_bepo_no_step_signal(gamma,
     result = credit.estimate("gated_bepo", steps, gamma=gamma)
     assert result.parts["gate"][0] == 1
     equal(result.advantage, 0)
+    equal(credit.advantages("history_td", steps, gamma=gamma, radius=0.0), 0)
 
 
 @every_estimator
