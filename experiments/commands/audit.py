@@ -15,7 +15,6 @@ from stepcredit import credit
 from stepcredit.credit.declaration import suggest
 from stepcredit.experiments import records
 from stepcredit.experiments.audit import report, study
-from stepcredit.experiments.commands.score import _option
 
 _FORMATS = (".png", ".svg", ".pdf")
 _FEWEST_TASKS, _MOST_TASKS = 2, 1024
@@ -93,7 +92,7 @@ def _draw(results: study.Results, path: Path) -> str:
 def _estimators(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """The chosen estimators by name, each with the options to give it."""
     chosen = {name: credit.find_estimator(name) for name in args.estimator or credit.ESTIMATORS}
-    given = {key: _option(text) for key, text in records.assignments("--set", args.set).items()}
+    given = records.options(args.set)
     known = sorted({key for estimator in chosen.values() for key in estimator.defaults})
     for key in sorted(given.keys() - known):
         raise ValueError(f"no chosen estimator has the option '{key}'{suggest(key, known)}")

@@ -4,7 +4,6 @@ A summary of the estimator's diagnostics goes to standard error.
 """
 
 import argparse
-import contextlib
 import io
 import json
 import sys
@@ -19,7 +18,6 @@ from stepcredit.experiments import records
 
 LEXICAL = "lexical"
 LEXICAL_RADIUS = 0.25  # The BiPACE paper's, for this fingerprint.
-_KEYWORDS = {"true": True, "false": False, "none": None, "null": None}
 _UNCALIBRATED = (
     "the default radius may not suit this model and layer: "
     "choose one with `stepcredit calibrate`, and pass --set radius=R"
@@ -58,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     estimator = credit.find_estimator(args.estimator)
-    options = {key: _option(text) for key, text in records.assignments("--set", args.set).items()}
+    options = records.options(args.set)
     estimator.check(options)
     needs = estimator.needs(options)
     # A user's own function need not declare its fields, so it gets all that the file has.
@@ -84,13 +82,6 @@ def run(args: argparse.Namespace) -> None:
         warnings.append(_NO_SIGNAL)
     summary = _summary(args.estimator, estimator.defaults | options, steps, result)
     print(*summary, *(f"warning: {text}" for text in warnings), sep="\n", file=sys.stderr)
-
-
-def _option(text: str) -> Any:
-    for number in (int, float):
-        with contextlib.suppress(ValueError):
-            return number(text)
-    return _KEYWORDS.get(text.lower(), text)
 
 
 def _check_fingerprint_flags(args: argparse.Namespace, usable: bool) -> None:

@@ -8,8 +8,9 @@ with steps.naming_lines():                          # a StepError now names its 
 
 from stepcredit.experiments.records.columns import ON_REQUEST
 from stepcredit.experiments.records.embeddings import EMBEDDING_FIELDS, stored_embeddings
+from stepcredit.experiments.records.flags import options
 from stepcredit.experiments.records.lookalikes import lookalike_warnings
-from stepcredit.experiments.records.steps import Steps, add_arguments, assignments, read
+from stepcredit.experiments.records.steps import Steps, add_arguments, read
 from stepcredit.experiments.records.values import as_text
 
 __all__ = [
@@ -18,8 +19,8 @@ __all__ = [
     "Steps",
     "add_arguments",
     "as_text",
-    "assignments",
     "lookalike_warnings",
+    "options",
     "read",
     "stored_embeddings",
 ]

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from stepcredit.experiments.records.columns import (
     REQUIRED,
     typed_columns,
 )
+from stepcredit.experiments.records.flags import assignments
 from stepcredit.experiments.records.names import Keys, Names
 from stepcredit.experiments.records.source import Record, Source, read_text
 
@@ -62,19 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FIELD=NAME",
         help="your name for a field, as in group=uid, or reward=info.score for a nested one",
     )
-
-
-def assignments(flag: str, pairs: Iterable[str]) -> dict[str, str]:
-    """Reads the KEY=VALUE words that follow `flag` on the command line."""
-    result: dict[str, str] = {}
-    for pair in pairs:
-        key, equals, value = (part.strip() for part in pair.partition("="))
-        if not (key and equals and value):
-            hint = f"; put the file before {flag}" if Path(pair).is_file() else ""
-            raise ValueError(f"{flag} takes words of the form KEY=VALUE, not {pair!r}{hint}")
-        if result.setdefault(key, value) != value:
-            raise ValueError(f"{flag} gives {key} twice: {result[key]!r} and {value!r}")
-    return result
 
 
 def read(args: argparse.Namespace, needs: Collection[str], wants: Collection[str] = ()) -> Steps:
