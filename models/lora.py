@@ -17,12 +17,6 @@ def _projections(model: Decoder) -> Iterator[tuple[str, Linear]]:
             yield ".".join(map(str, path)), node
 
 
-def _shallow_copy(model: Decoder) -> Decoder:
-    """New modules around the same arrays."""
-    twin: Decoder = jax.tree.map(lambda weight: weight, model)
-    return twin
-
-
 def create(model: Decoder, rank: int, alpha: float, key: jax.Array) -> Adapters:
     """Float32 adapters that change nothing yet. They scale their product by `alpha / rank`."""
     rngs = nnx.Rngs(key)
@@ -34,15 +28,7 @@ def create(model: Decoder, rank: int, alpha: float, key: jax.Array) -> Adapters:
 
 def attach(model: Decoder, adapters: Adapters) -> Decoder:
     """The model with adapters on. It shares its arrays with `model`, which stays as it was."""
-    adapted = _shallow_copy(model)
+    adapted: Decoder = jax.tree.map(lambda weight: weight, model)
     for name, linear in _projections(adapted):
         linear.adapter = adapters[name]
     return adapted
-
-
-def merge(model: Decoder, adapters: Adapters) -> Decoder:
-    """A plain model that computes what `attach(model, adapters)` does."""
-    merged = _shallow_copy(model)
-    for name, linear in _projections(merged):
-        linear.weight = nnx.Param(linear.weight[...] + adapters[name].change())
-    return merged

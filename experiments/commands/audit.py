@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _draw(results: study.Results, path: Path) -> str:
     if importlib.util.find_spec("matplotlib") is None:
-        return "no figure: it needs matplotlib; pip install 'stepcredit[plot]'"
+        return "no figure: it needs matplotlib; pip install -e '.[plot]'"
     from stepcredit.experiments.audit import figure
 
     figure.draw(results, path)

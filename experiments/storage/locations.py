@@ -40,7 +40,7 @@ def parse(name: str) -> Location:
             f"not {name}"
         )
     if not importlib.util.find_spec("gcsfs"):
-        raise ValueError(f"{name} needs the gcs extra: pip install 'stepcredit[gcs]'")
+        raise ValueError(f"{name} needs the gcs extra: pip install -e '.[gcs]'")
     # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     path = epath.Path(name)

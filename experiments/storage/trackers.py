@@ -75,7 +75,7 @@ def _using_wandb() -> Iterator[Any]:
         import wandb
     except ImportError:
         raise ValueError(
-            "log.wandb_project needs the wandb extra: pip install 'stepcredit[wandb]'"
+            "log.wandb_project needs the wandb extra: pip install -e '.[wandb]'"
         ) from None
     try:
         yield wandb

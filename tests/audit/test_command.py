@@ -63,7 +63,7 @@ def test_it_needs_neither_matplotlib_nor_the_trainer(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0
     assert b"| grpo " in done.stdout
-    assert b"stepcredit[plot]" in done.stderr
+    assert b".[plot]" in done.stderr
     assert not list(tmp_path.iterdir())
 
 

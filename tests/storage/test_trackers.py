@@ -106,7 +106,7 @@ def test_a_bad_project_or_a_missing_extra_comes_first(wandb, tmp_path, monkeypat
     assert "Invalid project name" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert train(tmp_path / "run", "log.wandb_project=credit") == 2
-    assert "pip install 'stepcredit[wandb]'" in capsys.readouterr().err
+    assert "pip install -e '.[wandb]'" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

@@ -17,6 +17,16 @@ from tests.training.test_update import EXAMPLES, largest_difference, learner
 IDS = [[3, 1, 4, 1, 5]]
 
 
+def merge(model, adapters):
+    def changed(path, weight):
+        adapter = adapters.get(
+            sharding.name_of(path).removeprefix("layers.").removesuffix(".weight")
+        )
+        return weight if adapter is None else weight + adapter.change()
+
+    return jax.tree.map_with_path(changed, model)
+
+
 def trained_adapters(model):
     adapters = lora.create(model, 2, 6.0, jax.random.key(0))
     rng = np.random.default_rng(0)
@@ -30,7 +40,7 @@ def test_adapters_start_at_nothing_and_merge_into_the_same_model(qwen_like):
     np.testing.assert_array_equal(lora.attach(model, fresh)(IDS), plain)
 
     adapters = trained_adapters(model)
-    adapted, merged = lora.attach(model, adapters), lora.merge(model, adapters)
+    adapted, merged = lora.attach(model, adapters), merge(model, adapters)
     assert np.abs(adapted(IDS) - plain).max() > 0.1
     np.testing.assert_allclose(merged(IDS), adapted(IDS), atol=1e-5)
     np.testing.assert_array_equal(model(IDS), plain)
@@ -43,7 +53,7 @@ def test_the_reference_is_the_base_and_the_gradient_follows_the_chain_rule(qwen_
     mesh = sharding.make_mesh(2, 2)
     base, train = models.load(qwen_like, mesh=mesh), learner(mesh)
     adapters = trained_adapters(base)
-    merged, backward = jax.vjp(jax.jit(lambda a: lora.merge(base, a)), adapters)
+    merged, backward = jax.vjp(jax.jit(lambda a: merge(base, a)), adapters)
     full, expected = train.gradient(merged, base, EXAMPLES, optimizer.zeros_like(merged, mesh))
     grads, report = train.gradient(adapters, base, EXAMPLES, optimizer.zeros_like(adapters, mesh))
     assert report["kl"] == pytest.approx(expected["kl"], abs=1e-5)
