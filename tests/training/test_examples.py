@@ -30,7 +30,7 @@ def test_a_users_environment_is_learnt(tmp_path):
     (tmp_path / "benchmarks").mkdir()
     (tmp_path / "benchmarks/__init__.py").touch()
     (tmp_path / "benchmarks/guess.py").write_text(blocks("docs/environments.md", "python")[1])
-    command = blocks("docs/environments.md", "sh")[1].replace("\\\n", "")
+    command = blocks("docs/environments.md", "sh")[0].replace("\\\n", "")
     flags = shlex.split(command.replace("guess:", "benchmarks.guess:"))[2:]
     run = [sys.executable, ROOT / "experiments/run.py", "--workdir=run", "--config.mesh.fsdp=1"]
     subprocess.run([*run, *flags], cwd=tmp_path, check=True)
