@@ -59,7 +59,7 @@ def _right(cells: list[str]) -> list[str]:
 
 def describe_episode(episode: Episode) -> str:
     def block(label: str, text: str) -> str:
-        shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+        shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
         return f"  {label:<7}" + textwrap.indent(shown.strip(), " " * 9).lstrip()
 
     lines = [f"Sample episode ({episode.task})", block("task", episode.task.instruction)]

@@ -14,10 +14,10 @@ You are doing a science experiment in a text game, one action at a time. {format
 {history}
 Current observation: {observation}"""
 
+# For the one task of the `cpu` size. Without the hint, the small model hardly ever focuses.
 SHORT_TEMPLATE = """\
-{task}
 {observation}
-Reply with the next action."""
+Which of these animals lives longest? Focus on it. Reply with `focus on` and its name."""
 
 
 def get_config(size: str) -> ConfigDict:
@@ -32,8 +32,11 @@ def get_config(size: str) -> ConfigDict:
     config.rollout.update(groups=16, reply_tokens=512)
     config.optimizer.minibatch = 256
     if size == "cpu":
-        sizes.fit_two_cores(config, prompt_tokens=720, reply_tokens=48)
+        sizes.fit_two_cores(config, prompt_tokens=464, reply_tokens=48)
         config.prompt.template = SHORT_TEMPLATE
+        # It has hundreds of actions to pick from. A group shares one prompt, so large is cheap.
+        config.rollout.update(temperature=1.0, group_size=32)
+        config.compute.update(sample_batch=32, row_reply_tokens=384)
         config.env.update(horizon=1, head_start=1, workers=1)
         config.env.options.update(types="lifespan-longest-lived", list_actions=True)
     return config

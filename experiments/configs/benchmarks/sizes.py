@@ -10,13 +10,13 @@ from stepcredit.experiments.configs import base
 _MODELS = {
     "1.5b": ("Qwen/Qwen2.5-1.5B-Instruct", -12, 0.05),
     "7b": ("Qwen/Qwen2.5-7B-Instruct", -8, 0.10),
-    # BiPACE's paper has no values for these. They borrow its smaller radius, at a like depth, and
-    # are not calibrated: run `stepcredit calibrate` before you rely on them.
-    "3b": ("Qwen/Qwen2.5-3B-Instruct", -12, 0.05),
-    "1.7b": ("Qwen/Qwen3-1.7B", -12, 0.05),
-    "4b": ("Qwen/Qwen3-4B", -12, 0.05),
-    "8b": ("Qwen/Qwen3-8B", -12, 0.05),
-    "cpu": ("HuggingFaceTB/SmolLM2-135M-Instruct", -8, 0.01),
+    # BiPACE's paper has no values for the next four, and ours are not calibrated: run `stepcredit
+    # calibrate`. They err on the small side, where clusters shrink to GiGPO's equal anchors.
+    "3b": ("Qwen/Qwen2.5-3B-Instruct", -12, 0.01),
+    "1.7b": ("Qwen/Qwen3-1.7B", -12, 0.01),
+    "4b": ("Qwen/Qwen3-4B", -12, 0.01),
+    "8b": ("Qwen/Qwen3-8B", -12, 0.01),
+    "cpu": ("HuggingFaceTB/SmolLM2-135M-Instruct", -8, 0.001),
 }
 
 

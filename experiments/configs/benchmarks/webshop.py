@@ -36,11 +36,13 @@ def get_config(size: str) -> ConfigDict:
     config.credit.adastep.normalize = "mean"  # Ours: as the GiGPO that it extends.
     config.credit.graphgpo.gamma = 0.2
     if size == "7b":
+        config.compute.sample_batch = 64
         base.set_credit(config, radius=0.08)
     if size == "cpu":
         sizes.fit_two_cores(config, prompt_tokens=960, reply_tokens=64)
         config.prompt.template = SHORT_TEMPLATE
         config.env.update(horizon=2, head_start=1)
         config.env.options.only_solvable = True  # A head start needs a solution.
+        config.rollout.update(groups=1, redraws=2)  # Pages are long.
         config.eval.episodes = 2
     return config
