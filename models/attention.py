@@ -105,7 +105,7 @@ def check_back_end(placement: Placement, arch: Architecture, dtype: str) -> None
 
     fix = "\nSet compute.attention=xla, which needs more memory."
     try:
-        gap = float(np.max(np.asarray(jax.jit(gaps)(q, k, v))))
+        gap = float(np.max(sharding.to_host(jax.jit(gaps)(q, k, v))))
     except Exception as error:  # Compilers and drivers raise many unrelated types.
         reason = str(error).partition("\n")[0][:200]
         raise ValueError(f"{placement.attention} attention fails here: {reason}{fix}") from error

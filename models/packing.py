@@ -43,10 +43,10 @@ class Rows(NamedTuple):
         hidden = jnp.take_along_axis(out.hidden, self.columns[..., None], axis=1)
         return out._replace(hidden=hidden)
 
-    def unpack(self, values: Any, into: npt.NDArray[Any]) -> None:
+    def unpack(self, values: npt.NDArray[Any], into: npt.NDArray[Any]) -> None:
         """Writes values[rows, reads, ...] to their places among all sequences' reads."""
         used = self.reads != NO_READ
-        into[self.reads[used]] = np.asarray(values)[used]
+        into[self.reads[used]] = values[used]
 
 
 def shared_length(a: Ids, b: Ids) -> int:

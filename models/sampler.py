@@ -186,7 +186,8 @@ class Sampler:
     """Answers requests in batches of a few fixed shapes. Equal prompts are prefilled once.
 
     Attributes:
-        mesh: This host's devices. Batches are split over `fsdp`, and heads over `tensor`.
+        mesh: Batches are split over `fsdp`, and heads over `tensor`. Where it spans several
+            hosts, all must make the same calls.
         automaton: From `stop_automaton`. Its width is the number of real tokens.
         max_tokens: The longest reply.
         max_batch: The most requests that are decoded together.
@@ -250,7 +251,8 @@ class Sampler:
             max_tokens=self.max_tokens,
             placement=self.placement,
         )
-        tokens, log_probs, state, states = jax.device_get((*end[1:4], states))
+        tokens, log_probs, state = sharding.to_host(end[1:4])
+        states = sharding.to_host(states) if self.layers else np.zeros(states.shape, np.float32)
         counts = np.sum(tokens[live] != NO_TOKEN, axis=1).tolist()
         return [
             Reply(

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
@@ -115,16 +116,8 @@ def _gather(tree: Tree, mesh: Mesh) -> Tree:
 
 
 def for_sampling(tree: Tree, mesh: Mesh) -> Tree:
-    """Gives each host the whole of these weights on `mesh.local_mesh`, to sample on its own."""
-
-    def local(array: jax.Array, sharding: NamedSharding) -> jax.Array:
-        shards = [shard.data for shard in array.addressable_shards]
-        return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
-
-    # `jax.device_put` would gather them through the host's memory.
+    """The weights in `sampling_shardings`. `jax.device_put` would take them through the host."""
     gathered: Tree = tree if mesh.shape["fsdp"] == 1 else _gather(tree, mesh)
-    if mesh.is_multi_process:
-        gathered = jax.tree.map(local, gathered, sampling_shardings(tree, mesh.local_mesh))
     return gathered
 
 
@@ -143,6 +136,13 @@ def shard_rows(tree: Tree, mesh: Mesh) -> Tree:
         else jax.device_put(tree, rows)
     )
     return sharded
+
+
+def to_host(tree: Any) -> Any:
+    """The whole of these arrays as NumPy, on every host."""
+    if all(array.is_fully_addressable for array in jax.tree.leaves(tree)):
+        return jax.device_get(tree)
+    return multihost_utils.process_allgather(tree, tiled=True)
 
 
 @dataclasses.dataclass(frozen=True)

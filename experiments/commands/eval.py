@@ -88,7 +88,7 @@ def _evaluate(config: ConfigDict, workdir: Workdir | None) -> dict[str, Any]:
             workdir.check_hashes(hashes)
 
         mesh = assembly.make_mesh(config, weights.read_architecture(folder))
-        arena = hosts.together(lambda: assembly.make_arena(plan, pool, folder, mesh))
+        arena = assembly.make_arena(plan, pool, folder, mesh)
         trained, initial = policy.start(config, folder, mesh, reference=False)
         if workdir:
             trained = checkpoints.restore({"weights": trained})["weights"]

@@ -143,7 +143,7 @@ def _add_operations(config: ConfigDict) -> None:
     mesh.tensor = placeholder(int)  # None: the least that leaves a device 4 GiB of sampler weights.
 
     config.compute = compute = ConfigDict()
-    compute.sample_batch = 128  # Replies decoded together on one host.
+    compute.sample_batch = 128  # Replies decoded together, on all the devices.
     compute.rows = 1  # Packed rows for each `fsdp` device in one forward and backward pass.
     compute.row_tokens = 4096
     compute.row_reply_tokens = 1024  # How many of a row's tokens may be scored.

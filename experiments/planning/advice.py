@@ -22,7 +22,7 @@ def advise(run: Run, too_large: Collection[str]) -> list[str]:
 def _layouts(run: Run) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Changes to speed and memory alone."""
     config, compute, tensor = run.config, run.config.compute, run.mesh.shape["tensor"]
-    if run.sample_batch > run.local.shape["fsdp"]:
+    if run.sample_batch > run.mesh.shape["fsdp"]:
         yield f"compute.sample_batch={run.sample_batch // 2}", _SAMPLING
     if not compute.remat:
         yield "compute.remat=True", ("gradient",)
@@ -35,7 +35,7 @@ def _layouts(run: Run) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield f"compute.logit_chunk={chunk}", ("probes", *_UPDATE)
     if compute.row_tokens > (longest := config.prompt.max_tokens + config.rollout.reply_tokens):
         yield f"compute.row_tokens={longest}", ("probes", *_UPDATE)
-    if run.local.size % (2 * tensor) == 0:
+    if run.mesh.size // run.hosts % (2 * tensor) == 0:
         fsdp = f" and mesh.fsdp={run.mesh.shape['fsdp'] // 2}" if config.mesh.fsdp else ""
         # A cache whose heads the axis does not divide is copied, and so grows.
         cached = _SAMPLING if run.arch.kv_heads % (2 * tensor) == 0 else ()

@@ -45,12 +45,12 @@ class Phase:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A training run in outline. One host has `local` of the `mesh`, and both may be abstract."""
+    """A training run in outline. Its mesh may be abstract."""
 
     config: ConfigDict
     arch: Architecture
     mesh: Any
-    local: Any
+    hosts: int = 1
 
     def phases(self) -> Iterator[Phase]:
         yield from self._gather()
@@ -58,10 +58,6 @@ class Run:
         yield from self._signals()
         yield from self._credit()
         yield from self._update()
-
-    @property
-    def hosts(self) -> int:
-        return int(self.mesh.size // self.local.size)
 
     @property
     def state(self) -> tuple[optimizer.Trainable, Decoder | None]:
@@ -88,9 +84,9 @@ class Run:
 
     @property
     def sample_batch(self) -> int:
-        """The most requests that one host decodes together."""
+        """The most requests that are decoded together."""
         rollout = self.config.rollout
-        episodes = -(-rollout.groups // self.hosts) * rollout.group_size
+        episodes = rollout.groups * rollout.group_size
         return int(min(self.config.compute.sample_batch, episodes))
 
     @property
@@ -119,7 +115,7 @@ class Run:
     def _actor(self) -> Any:
         assemble = functools.partial(policy.assemble, dtype=self.config.model.dtype)
         shapes = jax.eval_shape(assemble, self.trained.weights, self._initial)
-        return _placed(shapes, sharding.sampling_shardings(shapes, self.local))
+        return _placed(shapes, sharding.sampling_shardings(shapes, self.mesh))
 
     @property
     def _embeds(self) -> bool:
@@ -145,19 +141,19 @@ class Run:
         config, actor, room = self.config, self._actor, self.config.rollout.reply_tokens
         stops = Prompter(**config.prompt, constrained=config.rollout.constrained).stops
         states = len(stop_automaton([], [], *stops))
-        automaton = _split(_array(states, self.arch.vocab_size), (), self.local)
+        automaton = _split(_array(states, self.arch.vocab_size), (), self.mesh)
         host = sampler.Sampler(
-            mesh=self.local,
+            mesh=self.mesh,
             automaton=automaton,
             max_tokens=room,
             max_batch=config.compute.sample_batch,
             attention=self.attention,
         )
         size, where = host._rows(self.sample_batch), host.placement
-        rows = functools.partial(_split, axes=sharding.ROWS, mesh=self.local)
+        rows = functools.partial(_split, axes=sharding.ROWS, mesh=self.mesh)
 
         def placed(out: Any) -> Any:
-            return rows(out)._replace(cache=_split(out.cache, sharding.CACHE, self.local))
+            return rows(out)._replace(cache=_split(out.cache, sharding.CACHE, self.mesh))
 
         width = sampler.bucket(config.prompt.max_tokens, 32)
         ids, index = rows((_array(size, width), _array(size)))
@@ -183,11 +179,11 @@ class Run:
         yield Phase("decode", (self.actor_copy, requests), decode)
 
     def _signals(self) -> Iterator[Phase]:
-        config, where = self.config, sharding.Placement(self.local, self.attention)
-        layout = assembly.row_layout(config, self.local)
+        config, where = self.config, sharding.Placement(self.mesh, self.attention)
+        layout = assembly.row_layout(config, self.mesh)
 
         def batch(layout: packing.Layout) -> Any:
-            return _split(next(layout.pack([(0,)], [1])), sharding.ROWS, self.local)
+            return _split(next(layout.pack([(0,)], [1])), sharding.ROWS, self.mesh)
 
         if self._embeds and config.fingerprint.source == "observation":
             tokens = fingerprints._MAX_TOKENS
@@ -222,7 +218,7 @@ class Run:
             width = self.arch.width if self._embeds else credit.lexical_fingerprints(["a"]).shape[1]
             steps["embedding"] = np.repeat(distinct[:, None].astype(np.float32), width, axis=1)
         options = {k: v for k, v in method.options.items() if k != "similarity"}
-        rollouts = _split(credit.Rollouts.from_steps(steps, fields), (), self.local)
+        rollouts = _split(credit.Rollouts.from_steps(steps, fields), (), self.mesh)
         try:
             program = jax.jit(functools.partial(method.estimator, **options)).trace(rollouts)
         except (TypeError, IndexError, ValueError):

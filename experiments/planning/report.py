@@ -1,8 +1,5 @@
 """Prints a plan: a line for each phase as it is compiled, and then the verdict."""
 
-import jax
-import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from stepcredit.experiments.planning import advice, architectures, memory, slices
@@ -11,9 +8,6 @@ from stepcredit.experiments.settings import checks
 from stepcredit.experiments.training import assembly
 
 _TIGHT = 0.9  # Above this share of a chip, what a plan leaves out may matter.
-_FIRST_HOST_WARNING = """
-Warning: this libtpu compiles no program that spans just the chips of {}'s first host, so that
-host cannot sample. See "The first host of a pod" in docs/plan.md."""
 
 
 def print_plan(config: ConfigDict, target: slices.Slice) -> bool:
@@ -29,9 +23,7 @@ def print_plan(config: ConfigDict, target: slices.Slice) -> bool:
             f"mesh.fsdp x mesh.tensor is {mesh.size} of {target.name}'s {target.chips} chips; "
             "use them all, or choose a smaller --topology"
         )
-    first_host = mesh.local_mesh
-    last_host = Mesh(mesh.devices[-len(first_host.devices) :], mesh.axis_names, mesh.axis_types)
-    run = Run(config, arch, mesh, last_host)
+    run = Run(config, arch, mesh, hosts=mesh.size // mesh.local_mesh.size)
     phases = list(run.phases())
 
     print(
@@ -46,19 +38,7 @@ def print_plan(config: ConfigDict, target: slices.Slice) -> bool:
         print(_row(usage, capacity) + "  not compiled" * (phase.program is None), flush=True)
         usages.append(usage)
     print("\n" + _verdict(run, usages, capacity))
-    if run.hosts > 1 and not _can_communicate(first_host):
-        print(_FIRST_HOST_WARNING.format(target.name))
     return all(usage.fits(capacity) for usage in usages)
-
-
-def _can_communicate(host: Mesh) -> bool:
-    """Whether a sum across one host's chips compiles."""
-    split = NamedSharding(host, PartitionSpec(host.axis_names))
-    try:
-        jax.jit(jnp.sum).lower(jax.ShapeDtypeStruct((1024,), "float32", sharding=split)).compile()
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
 
 
 def _gib(size: int) -> str:

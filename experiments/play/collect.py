@@ -3,42 +3,29 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ml_collections import ConfigDict
 
 from stepcredit import envs
 from stepcredit.experiments.play.agent import Agent
 from stepcredit.experiments.play.episodes import Episode, sound
+from stepcredit.experiments.play.shared_pool import SharedPool
 from stepcredit.experiments.play.tasks import TaskOrder, seed_of
-from stepcredit.experiments.runtime import hosts
 from stepcredit.models import Decoder
 
 
 @dataclasses.dataclass(frozen=True)
 class Arena:
-    """An agent and the environments that it plays in, at most `slots` at a time on a host.
+    """An agent and the environments that it plays in, at most `slots` at a time.
 
-    `each_turn` is called before every turn and at the end, and may raise to abandon the play.
+    `each_turn` is called before every turn, and may raise to abandon the play.
     """
 
     agent: Agent
-    pool: envs.Pool
+    pool: envs.Pool | SharedPool
     slots: int
     max_error_share: float
     each_turn: Callable[[], None] = lambda: None
-
-    def play_groups(
-        self, model: Decoder, groups: Sequence[list[Episode]], **rules: Any
-    ) -> list[list[Episode]]:
-        """Has each host `play` whole groups, and returns all of them, finished."""
-
-        def play_mine(mine: list[list[Episode]]) -> list[list[Episode]]:
-            self.play(model, [episode for group in mine for episode in group], **rules)
-            self.each_turn()
-            return mine
-
-        return hosts.spread(play_mine, groups)
 
     def play(
         self,
@@ -106,21 +93,21 @@ def collect(
 
     def draw(attempt: int, places: Sequence[int]) -> dict[int, list[Episode]]:
         first = ((iteration - 1) * (rollout.redraws + 1) + attempt) * rollout.groups
-        fresh = [
-            [
+        drawn = {
+            place: [
                 Episode(order[first + place], seed_of(config.seed, first + place, member))
                 for member in range(rollout.group_size)
             ]
             for place in places
-        ]
-        played = arena.play_groups(
+        }
+        arena.play(
             model,
-            fresh,
+            [episode for group in drawn.values() for episode in group],
             horizon=config.env.horizon,
             temperature=rollout.temperature,
             head_start=config.env.head_start,
         )
-        return dict(zip(places, played, strict=True))
+        return drawn
 
     groups = draw(0, range(rollout.groups))
     played = [episode for group in groups.values() for episode in group]

@@ -19,10 +19,9 @@ def evaluate(
     arena: Arena, model: Decoder, tasks: Sequence[envs.Task], config: ConfigDict
 ) -> tuple[list[Episode], dict[str, Any]]:
     """Plays each task once from its beginning. Returns the episodes, and the trainer's metrics."""
-    fresh = [[Episode(task, seed_of(config.seed, "eval", task.id))] for task in tasks]
+    episodes = [Episode(task, seed_of(config.seed, "eval", task.id)) for task in tasks]
     horizon = config.eval.horizon or config.env.horizon
-    played = arena.play_groups(model, fresh, horizon=horizon, temperature=config.eval.temperature)
-    episodes = [episode for (episode,) in played]
+    arena.play(model, episodes, horizon=horizon, temperature=config.eval.temperature)
     arena.check_errors(episodes)
 
     counted, figures = sound(episodes), _figures(episodes, _scored(episodes))

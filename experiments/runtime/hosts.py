@@ -1,15 +1,16 @@
 """Several hosts that act as one. With a single host, everything here is a plain call.
 
-Each host plays its own groups on its own devices, without waiting for the others. Then all get
-all the episodes. So they pack the same batches and make the same collective calls whatever was
-played, and the number of hosts does not change a result. Every host must call each function here,
-in the same order.
+Every host runs the same program on the same data, and only the environments are divided among
+them (`play/shared_pool.py`). So all make the same collective calls whatever is played, and the
+number of hosts changes no result. Each must call the functions here in the same order.
+
+No program runs on just one host's chips, as libtpu refuses those of a v5e or v6e pod's first host.
 """
 
 import argparse
 import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -20,7 +21,6 @@ from stepcredit.experiments.runtime.preemption import PreemptedError
 from stepcredit.models.sampler import bucket
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 _SHARED_ERRORS = (PreemptedError, ValueError, OSError)
 
@@ -84,14 +84,14 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def owner(index: int) -> int:
-    """The host to which `spread` gives an item."""
-    return index % int(jax.process_count())
+def owner(group: int) -> int:
+    """The host whose processes play a group."""
+    return group % int(jax.process_count())
 
 
-def largest_share(items: int) -> int:
-    """The most that `spread` gives one host."""
-    return -(-items // int(jax.process_count()))
+def largest_share(groups: int) -> int:
+    """The most groups that one host owns."""
+    return -(-groups // int(jax.process_count()))
 
 
 def gather(value: T) -> list[T]:
@@ -130,10 +130,3 @@ def check_agreement(values: Mapping[str, Any]) -> None:
     for host, other in enumerate(others, 1):
         if differing := [key for key in first | other if first.get(key) != other.get(key)]:
             raise ValueError(f"hosts 0 and {host} differ in {', '.join(differing)}")
-
-
-def spread(function: Callable[[list[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
-    """`function(items)`, of which each host works out its share, even an empty one."""
-    count = jax.process_count()
-    shares = gather(together(lambda: function(list(items[jax.process_index() :: count]))))
-    return [shares[owner(index)][index // count] for index in range(len(items))]

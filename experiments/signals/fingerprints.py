@@ -57,7 +57,7 @@ def from_model(
     )
     for batch in layout.pack(sequences, [1] * len(texts)):
         read = states(model, sharding.shard_rows(batch, placement.mesh), indices, placement)
-        batch.unpack(np.moveaxis(np.asarray(read), 0, 2), into=found.swapaxes(0, 1))
+        batch.unpack(np.moveaxis(sharding.to_host(read), 0, 2), into=found.swapaxes(0, 1))
     return unit(found)
 
 

@@ -77,7 +77,7 @@ class Prober:
         found = np.zeros(len(tokens))
         for rows in self.layout.pack(sequences, lengths):
             batch = sharding.shard_rows((rows, tokens[rows.reads]), self.placement.mesh)
-            rows.unpack(self.score(model, *batch), into=found)
+            rows.unpack(sharding.to_host(self.score(model, *batch)), into=found)
         parts = np.split(found, np.cumsum(lengths))
         means = {probe: part.mean() for probe, part in zip(distinct, parts, strict=False)}
         return np.array([means[probe] for probe in probes])

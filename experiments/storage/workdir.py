@@ -42,7 +42,6 @@ class Workdir:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.rollouts = self.path / "rollouts"
-        self.stop_notice = self.path / ".stop"
         self.superseded = self.path / "superseded"
         if isinstance(self.path, Path):
             self._local = self.path

@@ -16,6 +16,7 @@ from stepcredit.experiments.play import tasks
 from stepcredit.experiments.play.agent import Agent
 from stepcredit.experiments.play.collect import Arena
 from stepcredit.experiments.play.prompts import Prompter
+from stepcredit.experiments.play.shared_pool import SharedPool
 from stepcredit.experiments.runtime import hosts
 from stepcredit.experiments.settings import checks
 from stepcredit.experiments.signals.advantages import Method
@@ -85,7 +86,8 @@ def plan_training(config: ConfigDict, method: Method) -> Plan:
 
 
 def open_pool(config: ConfigDict, log: Path | None) -> envs.Pool:
-    workers = min(config.env.workers, _slots(config))
+    episodes = hosts.largest_share(config.rollout.groups) * config.rollout.group_size
+    workers = min(config.env.workers, episodes)
     options = tasks.env_options(config)
     return envs.Pool(config.env.name, options, workers=workers, timeout=config.env.timeout, log=log)
 
@@ -122,15 +124,15 @@ def make_arena(
     plan: Plan, pool: envs.Pool, folder: Path, mesh: Mesh, layers: Sequence[int] = ()
 ) -> Arena:
     """An agent for the checkpoint in `folder`, whose replies carry the states of `layers`."""
-    config, local = plan.config, mesh.local_mesh
+    config = plan.config
     arch = weights.read_architecture(folder)
-    tokenizer = Tokenizer(folder, thinking=plan.prompter.thinking)
+    tokenizer = hosts.together(lambda: Tokenizer(folder, thinking=plan.prompter.thinking))
     if tokenizer.size > arch.vocab_size:
         raise ValueError(f"the tokenizer in {folder} has more tokens than the model has rows")
     stops = stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, *plan.prompter.stops)
     sampler = Sampler(
-        mesh=local,
-        automaton=jax.device_put(stops, NamedSharding(local, PartitionSpec())),
+        mesh=mesh,
+        automaton=jax.device_put(stops, NamedSharding(mesh, PartitionSpec())),
         max_tokens=config.rollout.reply_tokens,
         max_batch=config.compute.sample_batch,
         layers=tuple(map(arch.layer_index, layers)),
@@ -138,7 +140,8 @@ def make_arena(
     )
     attention.check_back_end(sampler.placement, arch, config.model.dtype)
     agent = Agent(plan.prompter, tokenizer, sampler, config.credit.action_key == "first_tokens")
-    return Arena(agent, pool, _slots(config), config.env.max_error_share)
+    groups, size = config.rollout.groups, config.rollout.group_size
+    return Arena(agent, SharedPool(pool, size), groups * size, config.env.max_error_share)
 
 
 def make_learner(
@@ -188,8 +191,3 @@ def row_layout(config: ConfigDict, mesh: Mesh) -> packing.Layout:
         row_reads=config.compute.row_reply_tokens,
         share_prefixes=config.compute.share_prefixes,
     )
-
-
-def _slots(config: ConfigDict) -> int:
-    """The episodes that one host plays at a time."""
-    return int(hosts.largest_share(config.rollout.groups) * config.rollout.group_size)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from stepcredit import credit
@@ -60,9 +59,7 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
             logs = stack.enter_context(open_logs(workdir, first, config))
             if logs.superseded:
                 display.say(f"What was logged after the last checkpoint is in {logs.superseded}")
-        hosts.on_leader(lambda: workdir.stop_notice.unlink(missing_ok=True))
-        notice = workdir.stop_notice if jax.process_count() > 1 else None
-        meter, preemption = stack.enter_context(Meter()), stack.enter_context(Preemption(notice))
+        meter, preemption = stack.enter_context(Meter()), stack.enter_context(Preemption())
         _Run(plan, trainer, workdir, checkpoints, logs, display, meter, preemption).iterate(first)
 
 
@@ -105,7 +102,7 @@ class _Run:
     def _learn(self, order: TaskOrder, iteration: int) -> dict[str, Any]:
         trainer, phase = self.trainer, self.meter.phase
         with phase("collect"):
-            arena = dataclasses.replace(trainer.arena, each_turn=self.preemption.check)
+            arena = dataclasses.replace(trainer.arena, each_turn=self._stop_if_asked)
             actor = trainer.actor()
             groups, played = collect(arena, actor, order, self.plan.config, iteration)
             records, steps = to_records(groups, iteration)
@@ -114,7 +111,7 @@ class _Run:
             del actor  # The update needs its memory.
         with phase("credit"):
             result, credited = trainer.method.assign(records, fingerprints, iteration)
-        hosts.together(self.preemption.check)
+        self._stop_if_asked()
         with phase("update"):
             learnt = trainer.update(records, steps, result, iteration)
         with phase("log"):
@@ -130,6 +127,9 @@ class _Run:
         if learnt["train/skipped_updates"]:
             self.display.warn(f"iteration {iteration}: a gradient was not finite, and was skipped")
         return played | credited | learnt
+
+    def _stop_if_asked(self) -> None:
+        hosts.together(self.preemption.check)
 
     def _evaluate(self) -> tuple[list[Episode], dict[str, Any]]:
         with self.meter.phase("eval"):

@@ -43,5 +43,5 @@ def assemble(weights: Weights, initial: Decoder | None, dtype: str) -> Decoder:
 
 
 def actor(weights: Weights, initial: Decoder | None, dtype: str, mesh: Mesh) -> Decoder:
-    """The policy on this host's own devices. It is valid until `weights` are next updated."""
+    """The policy, laid out for sampling. It is valid until `weights` are next updated."""
     return sharding.for_sampling(assemble(weights, initial, dtype), mesh)

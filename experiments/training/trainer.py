@@ -36,7 +36,7 @@ class Trainer:
         if method.needs("embedding") and config.fingerprint.source != "lexical":
             layer = arch.layer_index(config.fingerprint.layer)  # A wrong one is refused here.
             layers += [layer] if config.fingerprint.source == "prompt" else []
-        self.arena = hosts.together(lambda: assembly.make_arena(plan, pool, folder, mesh, layers))
+        self.arena = assembly.make_arena(plan, pool, folder, mesh, layers)
         agent, self._width = self.arena.agent, arch.width
         self.prober = assembly.make_prober(config, agent) if method.needs("info_gain") else None
         self.learner = assembly.make_learner(
@@ -73,7 +73,9 @@ class Trainer:
             states = advantages.prompt_states(steps, _VALUE_STATE, self._width)
             advantages.fill(records, "value", critic.values(self.head.weights, states).tolist())
         if self.prober is not None:
-            advantages.fill(records, "info_gain", self._gains(actor, groups))
+            gains = self.prober.gains(actor, self.arena.agent, [*itertools.chain(*groups)])
+            # An episode that broke before its first step still has a record.
+            advantages.fill(records, "info_gain", [g for row in gains for g in row or [None]])
         if not self.method.needs("embedding"):
             return None
         if self.config.fingerprint.source == "prompt":
@@ -125,28 +127,10 @@ class Trainer:
         self.policy = optimizer.Trainable(items["weights"], items["optimizer"])
         self.head = items.get("critic")
 
-    def _gains(
-        self, actor: models.Decoder, groups: Sequence[Sequence[Episode]]
-    ) -> list[float | None]:
-        """One for each record. A group stays on one host, where its equal probes tie exactly."""
-
-        def probe(mine: list[Sequence[Episode]]) -> list[list[float | None]]:
-            assert self.prober is not None
-            found = iter(self.prober.gains(actor, self.arena.agent, [*itertools.chain(*mine)]))
-            # An episode that broke before its first step still has a record.
-            return [[gain for _ in group for gain in next(found) or [None]] for group in mine]
-
-        return list(itertools.chain(*hosts.spread(probe, groups)))
-
     def _embed(self, actor: models.Decoder, texts: list[str]) -> Floats:
         if self.config.fingerprint.source == "lexical":
             return credit.lexical_fingerprints(texts)
         agent, layers = self.arena.agent, [self.config.fingerprint.layer]
-
-        def embed(mine: list[str]) -> list[Floats]:
-            where, rows = agent.sampler.placement, self.config.compute.rows
-            return list(
-                fingerprints.from_model(actor, agent.tokenizer, mine, layers, where, rows)[0]
-            )
-
-        return np.stack(hosts.spread(embed, texts))
+        where, rows = agent.sampler.placement, self.config.compute.rows
+        found = fingerprints.from_model(actor, agent.tokenizer, texts, layers, where, rows)
+        return np.asarray(found[0])

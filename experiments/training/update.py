@@ -86,7 +86,8 @@ class Learner:
         found = _log_probs(examples)
         for batch in micro_batches(examples, self.layout):
             rows, targets = sharding.shard_rows(batch, self.placement.mesh)
-            batch[0].unpack(self.log_probs(weights, initial, rows, targets), into=found)
+            scored = self.log_probs(weights, initial, rows, targets)
+            batch[0].unpack(sharding.to_host(scored), into=found)
         parts = np.split(found, np.cumsum([len(e.reply.tokens) for e in examples[:-1]], dtype=int))
         return [
             example._replace(reply=dataclasses.replace(example.reply, log_probs=part))
@@ -133,9 +134,8 @@ class Learner:
     def log_probs(
         self, weights: Weights, initial: Decoder | None, rows: packing.Rows, targets: Targets
     ) -> jax.Array:
-        """The policy's log-probabilities of a micro-batch's tokens, whole on every host."""
-        log_probs, _ = self._score(assemble(weights, initial, self.dtype), rows, targets)
-        return self.placement.split(log_probs, ())
+        """The policy's log-probabilities of a micro-batch's tokens."""
+        return self._score(assemble(weights, initial, self.dtype), rows, targets)[0]
 
     def _score(
         self, model: Decoder, rows: packing.Rows, targets: Targets

@@ -25,4 +25,4 @@ def outline(recipe, topology, *flags):
     chips = [Chip(i, i // math.prod(target.host_grid), kind) for i in range(target.chips)]
     arch = architectures.find(config.model.path)
     mesh = assembly.make_mesh(config, arch, chips)
-    return Run(config, arch, mesh.abstract_mesh, mesh.local_mesh.abstract_mesh)
+    return Run(config, arch, mesh.abstract_mesh, hosts=mesh.size // mesh.local_mesh.size)

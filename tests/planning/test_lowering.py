@@ -52,10 +52,10 @@ def test_the_other_recipes_credit_lowers_for_tpu(estimator):
     assert "tensor<8192xf32>" in phase.program.lower(lowering_platforms=("tpu",)).as_text()
 
 
-def test_the_state_is_split_over_the_slice_and_the_actor_over_one_host():
+def test_the_state_is_split_over_the_slice_and_the_actor_over_tensor():
     run, parameters = outline("alfworld_bipace.py:7b", "v6e-16"), 7.616e9
-    assert (run.hosts, dict(run.local.shape)) == (4, {"fsdp": 1, "tensor": 4})
-    assert run.sample_batch == 32
+    assert (run.hosts, dict(run.mesh.shape)) == (4, {"fsdp": 4, "tensor": 4})
+    assert run.sample_batch == 128
     # Float32 weights and two moments, and a bfloat16 reference.
     assert memory.chip_bytes(run.state) == pytest.approx(14 * parameters / 16, rel=0.002)
     assert memory.chip_bytes(run.actor_copy) == pytest.approx(2 * parameters / 4, rel=0.002)

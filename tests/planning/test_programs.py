@@ -97,7 +97,7 @@ def test_each_program_is_planned_with_the_trainers_largest_arguments(qwen_like, 
         monkeypatch.setattr(owner, attribute, spies[name])
 
     arch, mesh = weights.read_architecture(qwen_like), trainer.mesh
-    phases = [phase.name for phase in Run(config, arch, mesh, mesh.local_mesh).phases()]
+    phases = [phase.name for phase in Run(config, arch, mesh).phases()]
     assert set(phases) == {*FUNCTIONS, "credit"}
 
     actor, learner = trainer.actor(), trainer.learner
@@ -127,4 +127,4 @@ def test_an_estimator_that_is_not_compiled_has_no_program(qwen_like):
     estimator = {"credit.estimator": "tests.planning.test_programs:uncompiled"}
     config, arch = loading.from_values(SETTINGS | estimator), weights.read_architecture(qwen_like)
     mesh = assembly.make_mesh(config, arch)
-    assert [phase.program for phase in Run(config, arch, mesh, mesh)._credit()] == [None]
+    assert [phase.program for phase in Run(config, arch, mesh)._credit()] == [None]

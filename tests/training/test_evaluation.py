@@ -133,9 +133,10 @@ def test_a_score_on_another_scale_is_refused(score):
 
 
 def evaluate(episodes):
-    arena = SimpleNamespace(
-        play_groups=lambda *_, **rules: [[e] for e in episodes], check_errors=lambda _: None
-    )
+    def play(model, fresh, **rules):
+        fresh[:] = episodes
+
+    arena = SimpleNamespace(play=play, check_errors=lambda _: None)
     return evaluation.evaluate(arena, None, [e.task for e in episodes], base.get_config())[1]
 
 

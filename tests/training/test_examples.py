@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from stepcredit.experiments import cli
 from stepcredit.experiments.settings import checks, loading
 

@@ -15,7 +15,6 @@ import pytest
 
 from stepcredit.experiments import cli
 from stepcredit.experiments.runtime import hosts
-from stepcredit.experiments.runtime.preemption import PreemptedError, Preemption
 from tests.training.test_runs import RUN, TINY, arguments, lines, results, saved_arrays, train
 
 LOPSIDED = ("env.name=tests.custom:Lopsided", "rollout.groups=3")
@@ -121,15 +120,6 @@ def test_sigkill_while_logging_or_saving_loses_only_what_was_not_saved(tmp_path)
     assert_close(results(run), results(tmp_path / "whole"))
     redone = [row["iteration"] for p in run.glob("superseded/*/metrics.jsonl") for row in lines(p)]
     assert min(redone) > 2
-
-
-def test_a_warning_to_one_host_reaches_those_that_are_still_playing(tmp_path):
-    with Preemption(tmp_path / "stop") as other, Preemption(tmp_path / "stop") as warned:
-        signal.raise_signal(signal.SIGTERM)
-        other.check()
-        for host in (warned, other):
-            with pytest.raises(PreemptedError):
-                host.check()
 
 
 def connect(monkeypatch, *flags):

@@ -35,7 +35,7 @@ def get_config(size: str, *, searches: int = 6) -> ConfigDict:
     # The published limits come to 8,192 tokens an episode. The limit on one reply is ours.
     config.prompt.max_tokens, config.rollout.reply_tokens = 7168, 1024
     config.compute.update(row_tokens=8192, row_reply_tokens=4096)
-    config.compute.sample_batch = 32 if size == "7b" else 16  # Qwen3's cache is larger.
+    config.compute.sample_batch = 64
     if size == "cpu":
         sizes.fit_two_cores(config, prompt_tokens=448, reply_tokens=64)
         config.prompt.template = SHORT_TEMPLATE

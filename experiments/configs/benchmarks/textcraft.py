@@ -29,8 +29,6 @@ def get_config(size: str) -> ConfigDict:
     config.prompt.update(template=TEMPLATE, history=4, max_tokens=3500)
     config.rollout.update(groups=16, group_size=12, reply_tokens=512)
     config.optimizer.minibatch = 128
-    if size == "7b":
-        config.compute.sample_batch = 64
     if size == "cpu":
         sizes.fit_two_cores(config, prompt_tokens=1248, reply_tokens=32)
         config.prompt.template = SHORT_TEMPLATE

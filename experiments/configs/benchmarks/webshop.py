@@ -36,7 +36,6 @@ def get_config(size: str) -> ConfigDict:
     config.credit.adastep.normalize = "mean"  # Ours: as the GiGPO that it extends.
     config.credit.graphgpo.gamma = 0.2
     if size == "7b":
-        config.compute.sample_batch = 64
         base.set_credit(config, radius=0.08)
     if size == "cpu":
         sizes.fit_two_cores(config, prompt_tokens=960, reply_tokens=64)
