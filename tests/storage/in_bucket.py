@@ -87,7 +87,7 @@ def test_a_bucket_that_cannot_be_used_is_named(name, message, capsys):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(ValueError, match=r"stepcredit\[gcs\]"):
+    with pytest.raises(ValueError, match="needs the gcs extra"):
         Workdir("gs://bucket/run")
 
 
