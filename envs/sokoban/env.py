@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from stepcredit.envs.protocol import Outcome, Task, Turn
-from stepcredit.envs.sokoban import levels, text
+from stepcredit.envs.sokoban import levels, picture, text
 from stepcredit.envs.sokoban.board import MOVES
 
 STEP_REWARD = -0.1
@@ -12,13 +12,13 @@ BOX_REWARD = 1.0  # For a box pushed onto a target, and its negative for one pus
 WIN_REWARD = 10.0
 
 _INSTRUCTION = (
-    f"Push every box onto a target. {text.LEGEND} Move one cell with up, down, left or right. "
+    "Push every box onto a target. {legend} Move one cell with up, down, left or right. "
     "Walking into a box pushes it, unless a wall or another box is behind it. You cannot pull."
 )
 
 
 class Sokoban:
-    """Generated Sokoban levels, shown as text.
+    """Generated Sokoban levels, shown as text or as pictures.
 
     Args:
         size: The side of the board, with its outer wall.
@@ -27,6 +27,8 @@ class Sokoban:
         max_moves: The most. Levels are spread evenly over the lengths between the two.
         train_levels: The size of the `train` split.
         test_levels: The size of the `test` split.
+        cell_pixels: If set, the board is a picture with this many pixels along each cell, and
+            the observation is empty. The anchor is the board's text either way.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Sokoban:
         max_moves: int = 10,
         train_levels: int = 2000,
         test_levels: int = 200,
+        cell_pixels: int | None = None,
     ) -> None:
         for name, value, least in [
             ("size", size, 5),
@@ -46,12 +49,13 @@ class Sokoban:
             ("max_moves", max_moves, min_moves),
             ("train_levels", train_levels, 1),
             ("test_levels", test_levels, 1),
+            ("cell_pixels", 1 if cell_pixels is None else cell_pixels, 1),
         ]:
             if not isinstance(value, int) or value < least:
                 raise ValueError(
                     f"sokoban's {name} must be a whole number of at least {least}, not {value!r}"
                 )
-        self._size, self._boxes = size, boxes
+        self._size, self._boxes, self._cell_pixels = size, boxes, cell_pixels
         self._lengths = range(min_moves, max_moves + 1)
         self._counts = {"train": train_levels, "test": test_levels}
 
@@ -61,7 +65,9 @@ class Sokoban:
         generated = levels.generate(
             split, self._counts[split], size=self._size, boxes=self._boxes, lengths=self._lengths
         )
-        return [_task(text.write(board), solution) for board, solution in generated.items()]
+        legend = text.LEGEND if self._cell_pixels is None else picture.LEGEND
+        instruction = _INSTRUCTION.format(legend=legend)
+        return [_task(text.write(board), instruction, moves) for board, moves in generated.items()]
 
     def reset(self, task: Task) -> Turn:
         self._board = text.read(task.data)
@@ -75,11 +81,14 @@ class Sokoban:
         return self._look(STEP_REWARD + BOX_REWARD * placed + WIN_REWARD * self._board.solved)
 
     def _look(self, reward: float) -> Turn:
-        if self._board.solved:
-            return Turn(text.write(self._board), (), reward, Outcome.SUCCESS)
-        return Turn(text.write(self._board), tuple(MOVES), reward)
+        board = self._board
+        actions, outcome = ((), Outcome.SUCCESS) if board.solved else (tuple(MOVES), None)
+        if self._cell_pixels is None:
+            return Turn(text.write(board), actions, reward, outcome)
+        image = picture.draw(board, self._cell_pixels)
+        return Turn("", actions, reward, outcome, anchor=text.write(board), image=image)
 
 
-def _task(board: str, solution: levels.Solution) -> Task:
+def _task(board: str, instruction: str, solution: levels.Solution) -> Task:
     name = hashlib.sha256(board.encode()).hexdigest()[:16]
-    return Task(name, _INSTRUCTION, f"{len(solution)}-move", solution=solution, data=board)
+    return Task(name, instruction, f"{len(solution)}-move", solution=solution, data=board)

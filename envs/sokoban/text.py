@@ -11,7 +11,7 @@ LEGEND = (
 def write(board: Board) -> str:
     """One line for each row. Spaces keep a tokenizer from merging cells."""
     span = range(board.size)
-    return "\n".join(" ".join(_symbol(board, (row, column)) for column in span) for row in span)
+    return "\n".join(" ".join(symbol(board, (row, column)) for column in span) for row in span)
 
 
 def read(text: str) -> Board:
@@ -27,7 +27,8 @@ def read(text: str) -> Board:
     return Board(len(rows), cells("_OX*PS"), cells("O*S"), cells("X*"), player)
 
 
-def _symbol(board: Board, cell: Cell) -> str:
+def symbol(board: Board, cell: Cell) -> str:
+    """What stands in a cell, as in `LEGEND`."""
     if cell not in board.floor:
         return "#"
     plain, on_target = "PS" if cell == board.player else "X*" if cell in board.boxes else "_O"

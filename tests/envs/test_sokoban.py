@@ -1,9 +1,12 @@
+import dataclasses
+import itertools
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from stepcredit import envs
-from stepcredit.envs.sokoban import text
+from stepcredit.envs.sokoban import picture, text
 from stepcredit.envs.sokoban.board import MOVES
 
 ROOM = """\
@@ -15,8 +18,8 @@ ROOM = """\
 # # # # # #"""
 
 
-def play(board, actions):
-    env = envs.make("sokoban")
+def play(board, actions, **options):
+    env = envs.make("sokoban", **options)
     return [env.reset(envs.Task("level", "", data=board)), *map(env.step, actions)]
 
 
@@ -113,6 +116,40 @@ def test_no_test_room_is_trained_on_in_any_orientation_or_with_other_lengths():
             assert not {rows, rows[::-1]} & train
 
 
+def test_pictures_replace_the_observation_and_the_legend_and_nothing_else():
+    written, drawn = (
+        envs.make("sokoban", test_levels=3, cell_pixels=n).tasks("test") for n in (None, 7)
+    )
+    for plain, task in zip(written, drawn, strict=True):
+        assert (task.id, task.data, task.solution) == (plain.id, plain.data, plain.solution)
+        assert task.instruction == plain.instruction.replace(text.LEGEND, picture.LEGEND)
+        assert task.instruction != plain.instruction
+        turns = play(task.data, task.solution, cell_pixels=7)
+        for turn, expected in zip(turns, play(task.data, task.solution), strict=True):
+            assert (turn.image.shape, turn.image.dtype) == ((42, 42, 3), np.uint8)
+            assert (turn.observation, expected.image) == ("", None)
+            assert dataclasses.replace(turn, image=None, observation=turn.anchor) == expected
+
+
+@pytest.mark.parametrize("pixels", [1, 4, 7, 28])
+def test_each_kind_of_cell_has_one_sprite_whose_mean_colour_stands_apart(pixels):
+    sprites = {}
+    for turn in play(ROOM, ["right", "right"], cell_pixels=pixels):
+        cells = turn.image.reshape(6, pixels, 6, pixels, 3).swapaxes(1, 2).reshape(36, -1, 3)
+        for symbol, cell in zip(turn.anchor.split(), cells, strict=True):
+            np.testing.assert_array_equal(cell, sprites.setdefault(symbol, cell))
+    assert len(sprites) == 7
+    for one, other in itertools.combinations(sprites.values(), 2):
+        assert np.linalg.norm(one.mean(axis=0) - other.mean(axis=0)) > 60
+
+
+def test_changing_a_picture_leaves_the_next_one_alone():
+    first = picture.draw(text.read(ROOM), 4)
+    expected = first.copy()
+    first[:] = 0
+    np.testing.assert_array_equal(picture.draw(text.read(ROOM), 4), expected)
+
+
 def test_more_levels_extend_a_split():
     few, many = (envs.make("sokoban", test_levels=n).tasks("test") for n in (10, 30))
     assert many[:10] == few
@@ -123,6 +160,8 @@ def test_more_levels_extend_a_split():
     [
         ({"size": 4}, "size must be a whole number of at least 5, not 4"),
         ({"size": "6"}, "size must be a whole number"),
+        ({"cell_pixels": 0}, "cell_pixels must be a whole number of at least 1, not 0"),
+        ({"cell_pixels": 2.5}, "cell_pixels must be a whole number"),
         ({"min_moves": 11}, "max_moves must be a whole number of at least 11"),
         ({"boxes": 4}, "min_moves must be a whole number of at least 4"),
         ({"size": 5, "min_moves": 40, "max_moves": 40}, "no new level of 40 moves"),
