@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "train a policy; run it again to resume",
     "eval": "evaluate a trained or an untrained policy",
     "export": "write a trained policy as a Hugging Face model folder",
+    "report": "write an HTML page of curves, diagnostics and episodes",
     "data": "download a benchmark's files",
     "plan": "see whether a config fits a TPU, without one",
     "audit": "score estimators against the exact policy gradient",
