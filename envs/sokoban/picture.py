@@ -31,7 +31,8 @@ def draw(board: Board, cell_pixels: int) -> NDArray[np.uint8]:
     span = range(board.size)
     kinds = [[_SYMBOLS.index(text.symbol(board, (row, column))) for column in span] for row in span]
     side = board.size * cell_pixels
-    return _sprites(cell_pixels)[np.array(kinds)].swapaxes(1, 2).reshape(side, side, 3)
+    cells: NDArray[np.uint8] = _sprites(cell_pixels)[np.array(kinds)]
+    return cells.swapaxes(1, 2).reshape(side, side, 3)
 
 
 @functools.cache
@@ -61,7 +62,8 @@ def _sprites(pixels: int) -> NDArray[np.uint8]:
 def _square(x: _Plane, y: _Plane, half: float, corner: float = 0.08) -> NDArray[np.bool_]:
     """A centred square with rounded corners."""
     beyond = np.maximum(np.abs([x, y]) - (half - corner), 0)
-    return np.less(np.hypot(*beyond), corner)
+    distance: _Plane = np.hypot(*beyond)
+    return distance < corner
 
 
 def _wall(x: _Plane, y: _Plane) -> list[_Layer]:
