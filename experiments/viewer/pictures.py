@@ -1,0 +1,34 @@
+"""The pictures that a policy saw, as PNG data URIs."""
+
+import base64
+import io
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from stepcredit.experiments.storage import locations
+
+
+class Archive:
+    """The `.pictures.npz` beside a rollout file. It is read at once, since a run may delete it."""
+
+    def __init__(self, path: Path) -> None:
+        self._name, self._content = path.name, locations.read_or_empty(path)
+
+    def pictures(self, keys: set[str]) -> dict[str, str]:
+        """Equal pictures get equal URIs."""
+        try:
+            with np.lib.npyio.NpzFile(io.BytesIO(self._content)) as archive:
+                return {key: _data_uri(archive[key]) for key in keys}
+        except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+            raise ValueError(f"{self._name} is missing or damaged") from None
+
+
+def _data_uri(pixels: object) -> str:
+    if not isinstance(pixels, np.ndarray) or (pixels.dtype, pixels.shape[2:]) != (np.uint8, (3,)):
+        raise ValueError("a picture must be uint8 of shape [height, width, 3]")
+    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

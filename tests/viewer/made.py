@@ -1,0 +1,63 @@
+"""Work directories written by hand, and the data of the page that is made from them."""
+
+import base64
+import gzip
+import json
+import re
+
+from stepcredit.experiments import cli
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_run(folder, metrics=None, rollouts=None, **settings):
+    """`rollouts` maps iterations to records. A setting `a__b` is the key `a.b`."""
+    config = {"credit.estimator": "gigpo", "rollout.groups": 2, "rollout.group_size": 4}
+    config |= {key.replace("__", "."): value for key, value in settings.items()}
+    write_lines(folder / "config.json", [{"format": 1, "id": "0", "config": config}])
+    if metrics is None:
+        metrics = {iteration: {"train/success": 0.5} for iteration in rollouts or [1]}
+    write_lines(folder / "metrics.jsonl", [{"iteration": i, **row} for i, row in metrics.items()])
+    for iteration, records in (rollouts or {}).items():
+        write_lines(folder / f"rollouts/{iteration:06d}-host0.jsonl", records)
+    return folder
+
+
+def episode(group, name, moves, reward=0, outcome=None, **fields):
+    """`moves` are pairs of an observation and an action. The reward comes with the last."""
+    place = {"group": group, "episode": name}
+    steps = [
+        {**place, "step": t, "observation": seen, "action": action, "reward": 0, **fields}
+        for t, (seen, action) in enumerate(moves)
+    ]
+    steps[-1] |= {"reward": reward, "outcome": outcome or ("success" if reward else "failure")}
+    return steps
+
+
+def tea(group="tea", **fields):
+    """Three episodes that start in the hall, of which the first wins."""
+    win, lose = {"advantage": 2.0, **fields}, {"advantage": -1.0, **fields}
+    return [
+        *episode(group, 0, [("hall", "go kitchen"), ("kitchen", "boil")], 10, **win),
+        *episode(group, 1, [("hall", "go attic"), ("attic", "wait"), ("attic", "wait")], **lose),
+        *episode(group, 2, [("hall", "go kitchen"), ("kitchen", "spill")], **lose),
+    ]
+
+
+def report(folder, *arguments):
+    """Writes the page. To save compiling them all, it uses one estimator unless told otherwise."""
+    out = folder / "report.html"
+    assert cli.main(["report", "--estimators", "grpo", f"--out={out}", *map(str, arguments)]) == 0
+    return out
+
+
+def data_of(page):
+    return json.loads(re.search(r'id="data">(.*?)</script>', page.read_text("utf-8"))[1])
+
+
+def episodes_of(group):
+    return json.loads(gzip.decompress(base64.b64decode(group["packed"])))
