@@ -11,5 +11,6 @@ FOLDERS = find_packages(include=[*LAYERS, *(f"{layer}.*" for layer in LAYERS)])
 setup(
     packages=[f"stepcredit.{folder}" for folder in FOLDERS],
     package_dir={f"stepcredit.{layer}": layer for layer in LAYERS},
-    package_data={f"stepcredit.{layer}": ["py.typed"] for layer in LAYERS},
+    package_data={f"stepcredit.{layer}": ["py.typed"] for layer in LAYERS}
+    | {"stepcredit.experiments.viewer": ["static/*"]},
 )

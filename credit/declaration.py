@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from stepcredit.credit.options import Fraction, check_option, read_options
-from stepcredit.credit.rollouts import Credit, Rollouts, check_fields
+from stepcredit.credit.rollouts import Credit, Rollouts, Room, check_fields
 
 Options: TypeAlias = Mapping[str, Any]
 Ratio: TypeAlias = Literal["token", "turn"]
@@ -87,12 +87,12 @@ class Estimator:
         complete, progress = self._complete(options), check_option("progress", progress, Fraction)
         return {**options, **(self._schedule(complete, progress) if self._schedule else {})}
 
-    def _read(self, steps: Any, options: Options) -> tuple[Rollouts, Options]:
+    def _read(self, steps: Any, options: Options, room: Room) -> tuple[Rollouts, Options]:
         """Lays out what this estimator needs of the steps. Returns the options left to apply."""
         options = self._complete(options)
         fields = None if self._fields is None else self.needs(options)
         similarity = options.pop("similarity") if self._groups_states else None
-        return Rollouts._on_host(steps, fields, similarity), options
+        return Rollouts._on_host(steps, fields, similarity, room), options
 
     def _complete(self, options: Options) -> dict[str, Any]:
         complete = self.defaults

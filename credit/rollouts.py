@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,13 @@ _PADDING = {"response_tokens": 1}  # Safe to divide by. Other fields are padded 
 
 Values: TypeAlias = Any
 """JAX arrays from an estimator; NumPy arrays and Python floats from `estimate`."""
+
+
+class Room(NamedTuple):
+    """The most steps that a batch, and one of its groups, could have. All then have one shape."""
+
+    steps: int = 0
+    group_steps: int = 0
 
 
 @jax.tree_util.register_dataclass
@@ -91,12 +98,12 @@ class Rollouts:
         Raises:
             StepError: a record is malformed, or the batch is past a limit.
         """
-        rollouts: Self = jax.device_put(cls._on_host(steps, fields, similarity))
+        rollouts: Self = jax.device_put(cls._on_host(steps, fields, similarity, Room()))
         return rollouts
 
     @classmethod
     def _on_host(
-        cls, steps: Steps, fields: Collection[str] | None, similarity: float | None
+        cls, steps: Steps, fields: Collection[str] | None, similarity: float | None, room: Room
     ) -> Self:
         """`from_steps` with NumPy leaves, which a compiled function takes in faster."""
         similarity = check_option("similarity", similarity, Fraction | None)
@@ -105,7 +112,7 @@ class Rollouts:
             fields = [field for field in OPTIONAL_FIELDS if field in columns]
         columns.require(sorted(check_fields(fields)))
         layout, reward = lay_out(columns)
-        size = padded_size(columns.size)
+        size = padded_size(max(columns.size, room.steps))
 
         arrays: Arrays = {}
         tables, most_distinct = {}, 0
@@ -115,7 +122,7 @@ class Rollouts:
             arrays |= read(columns, layout) if field in fields else {}
         if "embedding" in fields:
             arrays["embedding"], vectors, most_distinct = read_embedding(columns, layout)
-            tables["fingerprints"] = _stack(vectors)
+            tables["fingerprints"] = _stack(vectors, room.steps)
 
         alone = np.arange(size)
         optional = {name: _pad(x, size, _PADDING.get(name, 0)) for name, x in arrays.items()}
@@ -128,7 +135,7 @@ class Rollouts:
             _outcome=_pad(layout.outcome, size, Outcome.ERROR),
             _row=_pad(np.concatenate([layout.rows, np.flatnonzero(~layout.counted)]), size, -1),
             _fields=optional | tables,
-            _most_distinct=_power_of_two(max(most_distinct, 64)),
+            _most_distinct=_power_of_two(max(most_distinct, room.group_steps, 64)),
         )
 
     def in_input_order(self, per_step: ArrayLike) -> NDArray[Any]:
@@ -224,9 +231,9 @@ def _pad(values: NDArray[Any], size: int, fill: ArrayLike) -> Any:
     return padded
 
 
-def _stack(vectors: list[NDArray[np.float32]]) -> Any:
+def _stack(vectors: list[NDArray[np.float32]], room: int) -> Any:
     width = len(vectors[0]) if vectors else 1
-    table = np.zeros((_power_of_two(max(len(vectors), 256)), width), np.float32)
+    table = np.zeros((_power_of_two(max(len(vectors), room, 256)), width), np.float32)
     if vectors:
         np.stack(vectors, out=table[: len(vectors)])
     return table

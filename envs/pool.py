@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -125,6 +125,11 @@ class Pool:
         answers = self._call("step", calls)
         lost = Failure("the slot has no running episode: it failed, or was never reset")
         return {slot: answers.get(slot, lost) for slot in actions}
+
+    def solve(self, tasks: Mapping[int, Task]) -> dict[int, Sequence[str] | Failure]:
+        """Finds each task's known solution. It ends any episode in the given slots."""
+        self._running.difference_update(tasks)
+        return self._call("solve", {slot: (task,) for slot, task in tasks.items()})
 
     def close(self) -> None:
         """Ends the workers and all that they started."""

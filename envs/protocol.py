@@ -49,7 +49,7 @@ class Turn:
         reward: The reward for the action just taken.
         outcome: None while the episode runs.
         anchor: The state by which estimators group steps. It defaults to the observation.
-        image: A picture of the state, where there is one.
+        image: A picture of the state: a uint8 array [height, width, 3], or a PIL image.
         score: Partial progress in [0, 1], where the benchmark reports it.
     """
 

@@ -56,10 +56,8 @@ class Player:
         self._solved: tuple[str, Sequence[str]] | None = None  # A group shares one task.
 
     def reset(self, slot: int, task: Task, steps_left: int | None) -> Start:
-        if slot not in self._envs:
-            self._envs[slot] = self._timed(self._make)
-        head = () if steps_left is None else self._solution(self._envs[slot], task)[:-steps_left]
-        turn = _checked(self._timed(self._envs[slot].reset, task))
+        head = () if steps_left is None else self.solve(slot, task)[:-steps_left]
+        turn = _checked(self._timed(self._env(slot).reset, task))
         replayed = []
         for action in head:
             if turn.outcome is None:
@@ -72,8 +70,18 @@ class Player:
     def step(self, slot: int, action: str) -> Turn:
         return _checked(self._timed(self._envs[slot].step, action))
 
+    def solve(self, slot: int, task: Task) -> Sequence[str]:
+        if task.solution:
+            return task.solution
+        if self._solved is None or self._solved[0] != task.id:
+            solve = getattr(self._env(slot), "solve", None)
+            if not (actions := self._timed(solve, task) if solve else ()):
+                raise ValueError(f"a known solution is needed, and task {task} has none")
+            self._solved = (task.id, tuple(actions))
+        return self._solved[1]
+
     def answer(self, method: str, slot: int, arguments: Sequence[Any]) -> Any:
-        """Calls `reset` or `step`. An environment that raises is not used again."""
+        """Calls `reset`, `step` or `solve`. An environment that raises is not used again."""
         try:
             return getattr(self, method)(slot, *arguments)
         except Exception as error:
@@ -90,15 +98,10 @@ class Player:
             with contextlib.suppress(Exception):
                 self._timed(close)
 
-    def _solution(self, env: Environment, task: Task) -> Sequence[str]:
-        if task.solution:
-            return task.solution
-        if self._solved is None or self._solved[0] != task.id:
-            solve = getattr(env, "solve", None)
-            if not (actions := self._timed(solve, task) if solve else ()):
-                raise ValueError(f"a head start needs a known solution, and task {task} has none")
-            self._solved = (task.id, actions)
-        return self._solved[1]
+    def _env(self, slot: int) -> Environment:
+        if slot not in self._envs:
+            self._envs[slot] = self._timed(self._make)
+        return self._envs[slot]
 
     def _timed(self, function: Callable[..., T], *arguments: Any) -> T:
         # Nothing handles SIGALRM, so the kernel ends the process, even in a C call.

@@ -12,6 +12,7 @@ from typing import NoReturn
 COMMANDS = {
     "train": "train a policy; run it again to resume",
     "eval": "evaluate a trained or an untrained policy",
+    "compare": "train estimators x seeds on one config, and compare them",
     "export": "write a trained policy as a Hugging Face model folder",
     "report": "write an HTML page of curves, diagnostics and episodes",
     "data": "download a benchmark's files",

@@ -7,7 +7,51 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-FAMILIES = ("qwen2", "qwen3", "llama")
+FAMILIES = ("qwen2", "qwen2_5_vl", "qwen3", "llama")
+_ROPE_TYPES = ("default", "mrope", "llama3")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Vision:
+    """The shape of a Qwen2.5-VL vision tower, and how the decoder takes its tokens."""
+
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    patch: int  # The side of a patch, in pixels.
+    frames: int  # Of video, in a patch.
+    merge: int  # The side of a token, in patches.
+    window: int  # The side of an attention window, in pixels.
+    global_layers: tuple[int, ...]  # These attend to the whole picture.
+    rotary_sections: tuple[int, ...]  # The decoder's pairs of channels for time, down and across.
+    start_id: int
+    end_id: int
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any], rope: Mapping[str, Any]) -> Self:
+        tower = config["vision_config"]
+        if tower.get("hidden_act", "silu") != "silu":
+            raise ValueError("the vision tower uses an activation other than SiLU")
+        return cls(
+            width=tower["hidden_size"],
+            mlp_width=tower.get("intermediate_size", 3420),
+            layers=tower.get("depth", 32),
+            heads=tower.get("num_heads", 16),
+            patch=tower.get("patch_size", 14),
+            frames=tower.get("temporal_patch_size", 2),
+            merge=tower.get("spatial_merge_size", 2),
+            window=tower.get("window_size", 112),
+            global_layers=tuple(tower.get("fullatt_block_indexes", (7, 15, 23, 31))),
+            rotary_sections=tuple(rope.get("mrope_section", (16, 24, 24))),
+            start_id=config.get("vision_start_token_id", 151_652),
+            end_id=config.get("vision_end_token_id", 151_653),
+        )
+
+    @property
+    def token_pixels(self) -> int:
+        """The side of the square that one token stands for."""
+        return self.patch * self.merge
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +74,7 @@ class Architecture:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    vision: Vision | None = None
 
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
@@ -37,10 +82,13 @@ class Architecture:
         family = config.get("model_type")
         if family not in FAMILIES:
             raise ValueError(f"model type {family!r} is not supported, only {', '.join(FAMILIES)}")
+        tied, visual = config.get("tie_word_embeddings", False), family == "qwen2_5_vl"
+        if visual:  # Its decoder is Qwen2's. Newer files describe that in a section of its own.
+            family, config = "qwen2", {**config, **(config.get("text_config") or {})}
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         rope_type = rope.get("rope_type", rope.get("type", "default"))
         unsupported = {
-            f"rotary scaling of type {rope_type!r}": rope_type not in ("default", "llama3"),
+            f"rotary scaling of type {rope_type!r}": rope_type not in _ROPE_TYPES,
             "partial rotary positions": {**config, **rope}.get("partial_rotary_factor", 1) != 1,
             "sliding-window attention": config.get("use_sliding_window"),
             "quantised weights": config.get("quantization_config"),
@@ -64,21 +112,35 @@ class Architecture:
                 norm_eps=config.get("rms_norm_eps", 1e-6),
                 rope_theta=rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
                 rope_scaling=_llama3_scaling(rope) if rope_type == "llama3" else None,
-                tied_head=config.get("tie_word_embeddings", False),
+                tied_head=tied or config.get("tie_word_embeddings", False),
                 qkv_bias=family == "qwen2" or attention_bias,
                 out_bias=attention_bias,
                 mlp_bias=family == "llama" and config.get("mlp_bias", False),
                 qk_norm=family == "qwen3",
+                vision=Vision.from_hugging_face(config, rope) if visual else None,
             )
         except KeyError as error:
             raise ValueError(f"the model's config.json lacks {error}") from error
 
     @property
     def parameters(self) -> int:
-        """How many numbers the matrices hold. Norms and biases are left out."""
+        """How many numbers the matrices hold. Norms, biases and a patch merger are left out."""
+        tables = self.width * self.vocab_size * (1 if self.tied_head else 2)
+        v = self.vision
+        tower = v.layers * v.width * (4 * v.width + 3 * v.mlp_width) if v else 0
+        return self.block_parameters + tables + tower
+
+    @property
+    def block_parameters(self) -> int:
+        """Those of the decoder's blocks, which every token is multiplied by."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_width
-        tables = self.vocab_size * (1 if self.tied_head else 2)
-        return self.width * (self.layers * (attention + 3 * self.mlp_width) + tables)
+        return self.width * self.layers * (attention + 3 * self.mlp_width)
+
+    @property
+    def rotary_axes(self) -> npt.NDArray[np.int_]:
+        """Which of a token's three positions turns each pair of a head's channels."""
+        assert self.vision is not None
+        return np.repeat(np.arange(3), self.vision.rotary_sections)
 
     def layer_index(self, layer: int) -> int:
         """Resolves an index into Hugging Face's hidden-state list, where 0 is the embedding."""

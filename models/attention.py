@@ -9,23 +9,38 @@ Each key has an *end*: key j is seen by the queries j <= i < ends[j]. That cover
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.sharding import PartitionSpec
 
-from stepcredit.models import sharding
+from stepcredit.models import blocked, sharding
 from stepcredit.models.architecture import Architecture
+from stepcredit.models.arithmetic import HIDDEN, contract
 from stepcredit.models.kernels import KERNELS, TILE, visible
 from stepcredit.models.sharding import Placement
 
 
-def contract(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike | None = None) -> jax.Array:
-    """An einsum in which float32 stays float32. By default, accelerators round it to fewer bits."""
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out)
+class Cache(NamedTuple):
+    """Past keys and values, each [layers, batch, kv_heads, length, head_width]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def of(cls, k: jax.Array, v: jax.Array) -> "Cache":
+        """One layer's part, from keys and values as `attention` takes them."""
+        return cls(k.swapaxes(1, 2), v.swapaxes(1, 2))
+
+    def placed(self, placement: Placement) -> "Cache":
+        return Cache(*(placement.split(part, sharding.CACHE) for part in self))
+
+    def written(self, new: "Cache", layer: jax.Array, column: jax.Array) -> "Cache":
+        """With one layer's new keys and values, from `column` on."""
+        corner, pairs = (layer, 0, 0, column, 0), zip(self, new, strict=True)
+        return Cache(*(jax.lax.dynamic_update_slice(old, x[None], corner) for old, x in pairs))
 
 
 def attention(
@@ -33,58 +48,81 @@ def attention(
     k: jax.Array,
     v: jax.Array,
     ends: jax.Array,
-    offset: jax.Array | int = 0,
     placement: Placement = sharding.ANYWHERE,
 ) -> jax.Array:
-    """Attends from q[batch, queries, heads, width] to k, v[batch, keys, kv_heads, width].
+    """Attends from q[batch, length, heads, width] to k, v[batch, length, kv_heads, width].
 
     Args:
         q: The queries.
         k: The keys.
         v: The values.
-        ends: [batch, keys], as the module describes.
-        offset: The first query's index among the keys.
-        placement: Its `attention` is "xla", the reference, or one of `KERNELS`. Those serve whole
-            rows: decoding, and rows shorter than a tile, always use the reference.
+        ends: [batch, length], as the module describes.
+        placement: Its `attention` is "xla", the reference, or one of `KERNELS`. Rows shorter than
+            a tile always use the reference.
     """
-    batch, queries, heads, width = q.shape
-    _, keys, kv_heads, _ = k.shape
-    if placement.attention != "xla" and TILE <= queries == keys:
+    if placement.attention != "xla" and q.shape[1] >= TILE:
         return _fused(q, k, v, ends, placement)
-    grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, width)
+    return masked_attention(q, k, v, visible(ends, q.shape[1]))
+
+
+def cached_attention(
+    q: jax.Array,
+    cache: Cache,
+    ends: jax.Array,
+    layer: jax.Array,
+    column: jax.Array,
+    placement: Placement,
+) -> jax.Array:
+    """Attends from one token, q[batch, 1, heads, width] at `column`, to a layer of the cache."""
+    if placement.attention != "blocked" or ends.shape[1] < TILE:
+        k, v = (part[layer].swapaxes(1, 2) for part in cache)
+        return masked_attention(q, k, v, visible(ends, 1, column))
+    stored, rows = placement.spec(cache.keys, sharding.CACHE), placement.spec(q, sharding.ROWS)
+    _, by_row, by_head = (*stored, None, None, None)[:3]
+    asking, whole = PartitionSpec(by_row, None, by_head), PartitionSpec()
+    specs = (asking, stored, stored, rows, whole, whole)
+    mixed: jax.Array = placement.each(blocked.one_token, specs, asking)(
+        q, *cache, ends, layer, column
+    )
+    return mixed
+
+
+def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+    """The reference, under mask[batch, queries, keys]. It holds every score at once."""
+    batch, queries, heads, width = q.shape
+    grouped = q.reshape(batch, queries, k.shape[2], heads // k.shape[2], width)
     scores = contract("bqhgw,bkhw->bhgqk", grouped, k, jnp.float32)
-    scores = jnp.where(visible(ends, queries, offset)[:, None, None], scores * width**-0.5, -1e30)
-    weights = jax.nn.softmax(scores).astype(v.dtype)
-    return contract("bhgqk,bkhw->bqhgw", weights, v).reshape(q.shape)
+    weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores * width**-0.5, HIDDEN))
+    return contract("bhgqk,bkhw->bqhgw", weights.astype(v.dtype), v).reshape(q.shape)
 
 
 def _fused(
     q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, placement: Placement
 ) -> jax.Array:
     """Runs a kernel on each device's own rows and heads."""
-    kernel, mesh = KERNELS[placement.attention], placement.mesh
     _, length, heads, _ = q.shape
-    if mesh is not None and mesh.size > 1:
-        if heads % mesh.shape["tensor"] == 0:  # Each device needs whole key-value heads.
-            copies = mesh.shape["tensor"] // math.gcd(k.shape[2], mesh.shape["tensor"])
-            k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
-        spec = sharding.layout(q.shape, sharding.HEADS, mesh).spec
-        specs = (spec, spec, spec, sharding.layout(ends.shape, sharding.ROWS, mesh).spec)
-        kernel = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)
+    tensor = placement.mesh.shape["tensor"] if placement.mesh else 1
+    if heads % tensor == 0:  # Each device needs whole key-value heads.
+        k, v = (jnp.repeat(x, tensor // math.gcd(x.shape[2], tensor), axis=2) for x in (k, v))
+    spec, rows = placement.spec(q, sharding.HEADS), placement.spec(ends, sharding.ROWS)
+    kernel = placement.each(KERNELS[placement.attention], (spec, spec, spec, rows), spec)
     pads = jnp.arange(length, length + -length % TILE)
     q, k, v = (jnp.pad(x, ((0, 0), (0, len(pads)), (0, 0), (0, 0))) for x in (q, k, v))
     ends = jnp.concatenate([ends, jnp.broadcast_to(pads + 1, (len(ends), len(pads)))], axis=1)
-    return kernel(q, k, v, ends)[:, :length]
+    mixed: jax.Array = kernel(q, k, v, ends)
+    return mixed[:, :length]
 
 
 def default_back_end(platform: str, dtype: str) -> str:
-    """The platform's kernel. Neither computes in full float32, so that gets the reference."""
+    """The platform's kernel. No accelerator's computes in full float32: that gets the reference."""
+    if platform == "cpu":
+        return "blocked"
     return {"tpu": "splash", "gpu": "cudnn"}.get(platform, "xla") if dtype == "bfloat16" else "xla"
 
 
 def check_back_end(placement: Placement, arch: Architecture, dtype: str) -> None:
     """Refuses a kernel that fails here, or whose output or gradient is not the reference's."""
-    if placement.attention == "xla":
+    if placement.attention in ("xla", "blocked"):  # Plain JAX, which the tests cover.
         return
     rows = placement.mesh.shape["fsdp"] if placement.mesh else 1
     rng, length = np.random.default_rng(0), 256
@@ -96,7 +134,7 @@ def check_back_end(placement: Placement, arch: Architecture, dtype: str) -> None
     ends: Any = np.tile([240] * 100 + [170] * 70 + [240] * 70 + [*range(241, 257)], (rows, 1))
 
     def results(where: Placement, *qkv: jax.Array) -> list[jax.Array]:
-        mixed, backward = jax.vjp(lambda q, k, v: attention(q, k, v, ends, 0, where), *qkv)
+        mixed, backward = jax.vjp(lambda q, k, v: attention(q, k, v, ends, where), *qkv)
         return [x.astype(jnp.float32) for x in (mixed, *backward(cotangent))]
 
     def gaps(*qkv: jax.Array) -> jax.Array:

@@ -1,12 +1,12 @@
 """The decoder-only transformer.
 
-Weights keep their Hugging Face names and [out, in] layout. The blocks' weights are stacked along
-a leading axis and scanned, so compile time does not grow with depth. The model computes in the
-dtype of its weights, except for norms, softmax and logits, which are float32.
+The blocks' weights are stacked along a leading axis and scanned, so compile time does not grow
+with depth. The model computes in the dtype of its weights, except for norms, softmax and logits,
+which are float32.
 """
 
-import dataclasses
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +15,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from stepcredit.models import sharding
 from stepcredit.models.architecture import Architecture
-from stepcredit.models.attention import attention, contract
-
-
-class Cache(NamedTuple):
-    """Past keys and values, each [layers, batch, length, kv_heads, head_width]."""
-
-    keys: jax.Array
-    values: jax.Array
-
-    def placed(self, placement: sharding.Placement) -> "Cache":
-        return Cache(*(placement.split(part, sharding.CACHE) for part in self))
+from stepcredit.models.arithmetic import contract
+from stepcredit.models.attention import Cache, attention, cached_attention
+from stepcredit.models.layers import MLP, Linear, RMSNorm, keeping_products, rotate
+from stepcredit.models.vision import VisionTower
 
 
 class Pass(NamedTuple):
@@ -34,64 +27,6 @@ class Pass(NamedTuple):
     hidden: jax.Array  # [batch, length, width], after the final norm
     taps: jax.Array | None  # [layers + 1, batch, taps, width], numbered as Hugging Face does
     cache: Cache | None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Context:
-    """What every block needs to know about the tokens of a pass."""
-
-    angles: jax.Array  # [batch, length, 1, head_width / 2]
-    ends: jax.Array
-    offset: jax.Array | int
-    placement: sharding.Placement
-
-
-class Adapter(nnx.Module):
-    """A low-rank change, scale · B·A, to a weight of `shape`. B starts at 0."""
-
-    def __init__(self, shape: tuple[int, ...], rank: int, scale: float, rngs: nnx.Rngs) -> None:
-        *stack, outputs, inputs = shape
-        start = jax.random.uniform(rngs(), (*stack, rank, inputs), minval=-1) * inputs**-0.5
-        self.lora_a = nnx.Param(start)
-        self.lora_b = nnx.Param(jnp.zeros((*stack, outputs, rank)))
-        self.scale = scale
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        low = contract("...i,ri->...r", x, self.lora_a[...])
-        return contract("...r,or->...o", low * self.scale, self.lora_b[...])
-
-    def change(self) -> jax.Array:
-        return self.scale * contract("...or,...ri->...oi", self.lora_b[...], self.lora_a[...])
-
-
-class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, *, bias: bool = False) -> None:
-        self.weight = nnx.Param(jax.random.normal(rngs(), (outputs, inputs)) * inputs**-0.5)
-        self.bias = nnx.data(nnx.Param(jnp.zeros(outputs)) if bias else None)
-        self.adapter: Adapter | None = nnx.data(None)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = contract("...i,oi->...o", x, self.weight[...])
-        if self.adapter is not None:
-            y += self.adapter(x)
-        return y if self.bias is None else y + self.bias[...]
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        self.weight = nnx.Param(jnp.ones(width))
-        self.eps = eps
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + self.eps)
-        return unit.astype(x.dtype) * self.weight[...]
-
-
-def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    a, b = jnp.split(x, 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
 class SelfAttention(nnx.Module):
@@ -105,52 +40,33 @@ class SelfAttention(nnx.Module):
         self.q_norm = nnx.data(RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else None)
         self.k_norm = nnx.data(RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else None)
 
-    def __call__(
-        self, x: jax.Array, context: _Context, cache: Cache | None, layer: jax.Array
-    ) -> tuple[jax.Array, Cache | None]:
+    def project(self, x: jax.Array, angles: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Queries, keys and values, each [batch, length, heads, head_width]."""
         q, k, v = (
             project(x).reshape(*x.shape[:2], -1, self.head_width)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = _rotate(q, context.angles), _rotate(k, context.angles)
-        if cache is not None:
-            corner = (layer, 0, context.offset, 0, 0)
-            cache = Cache(
-                jax.lax.dynamic_update_slice(cache.keys, k[None], corner),
-                jax.lax.dynamic_update_slice(cache.values, v[None], corner),
-            ).placed(context.placement)
-            seen = context.ends.shape[1]
-            k, v = cache.keys[layer, :, :seen], cache.values[layer, :, :seen]
-        mixed = attention(q, k, v, context.ends, context.offset, context.placement)
-        return self.o_proj(mixed.reshape(*x.shape[:2], -1)), cache
-
-
-class MLP(nnx.Module):
-    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
-        self.gate_proj = Linear(arch.width, arch.mlp_width, rngs, bias=arch.mlp_bias)
-        self.up_proj = Linear(arch.width, arch.mlp_width, rngs, bias=arch.mlp_bias)
-        self.down_proj = Linear(arch.mlp_width, arch.width, rngs, bias=arch.mlp_bias)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return rotate(q, angles), rotate(k, angles), v
 
 
 class Block(nnx.Module):
+    """A layer in two halves, between which the caller attends: to a row, or to a cache."""
+
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
         self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
         self.self_attn = SelfAttention(arch, rngs)
         self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.mlp = MLP(arch, rngs)
+        self.mlp = MLP(arch.width, arch.mlp_width, rngs, bias=arch.mlp_bias)
 
-    def __call__(
-        self, x: jax.Array, context: _Context, cache: Cache | None, layer: jax.Array
-    ) -> tuple[jax.Array, Cache | None]:
-        mixed, cache = self.self_attn(self.input_layernorm(x), context, cache, layer)
-        x = context.placement.split(x + mixed, sharding.ROWS)
-        x += self.mlp(self.post_attention_layernorm(x))
-        return context.placement.split(x, sharding.ROWS), cache
+    def ask(self, x: jax.Array, angles: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.self_attn.project(self.input_layernorm(x), angles)
+
+    def absorb(self, x: jax.Array, mixed: jax.Array, placement: sharding.Placement) -> jax.Array:
+        x += self.self_attn.o_proj(mixed.reshape(*x.shape[:2], -1))
+        x = placement.split(x, sharding.ROWS)
+        return placement.split(x + self.mlp(self.post_attention_layernorm(x)), sharding.ROWS)
 
 
 class Decoder(nnx.Module):
@@ -168,59 +84,111 @@ class Decoder(nnx.Module):
         self.lm_head = nnx.data(
             None if arch.tied_head else Linear(arch.width, arch.vocab_size, rngs)
         )
+        self.visual: VisionTower | None = nnx.data(
+            arch.vision and VisionTower(arch.vision, arch.width, rngs)
+        )
 
     def __call__(self, ids: ArrayLike) -> jax.Array:
         ids = jnp.asarray(ids)
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"ids must be integers [batch, length], not {ids.dtype}{ids.shape}")
         positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
-        return self.logits(self.run(ids, positions, jnp.full(ids.shape, ids.shape[1])).hidden)
+        ends = jnp.full(ids.shape, ids.shape[1])
+        return self.logits(self.run(self.embed(ids), positions, ends).hidden)
+
+    def embed(
+        self,
+        ids: jax.Array,
+        pictures: Sequence[jax.Array] = (),
+        *,
+        remat: bool = False,
+        placement: sharding.Placement = sharding.ANYWHERE,
+    ) -> jax.Array:
+        """Vectors for ids[batch, length]. The id ~n is the nth of all the pictures' tokens.
+
+        Each of `pictures` is a batch of one size, as `VisionTower` takes it.
+        """
+        x = self.embed_tokens.weight[...][ids]
+        if pictures:
+            assert self.visual is not None
+            seen = [self.visual(batch, remat, placement) for batch in pictures]
+            tokens = jnp.concatenate([part.reshape(-1, x.shape[-1]) for part in seen])
+            x = jnp.where(ids[..., None] < 0, tokens[jnp.maximum(~ids, 0)], x)
+        return placement.split(x, sharding.ROWS)
 
     def run(
+        self,
+        x: jax.Array,
+        positions: jax.Array,
+        ends: jax.Array,
+        *,
+        tap: jax.Array | None = None,
+        depth: int | None = None,
+        cache: bool = False,
+        remat: bool = False,
+        placement: sharding.Placement = sharding.ANYWHERE,
+    ) -> Pass:
+        """Runs the blocks on whole rows.
+
+        Args:
+            x: [batch, length, width], from `embed`.
+            positions: [batch, length], each token's position in its own sequence. With pictures,
+                [batch, length, 3]: in time, down and across.
+            ends: [batch, length], the mask: see `attention`.
+            tap: [batch, taps], the columns whose hidden states are wanted from every layer.
+            depth: If given, only this many blocks run, and `taps` ends with their output.
+            cache: Whether the keys and values are wanted.
+            remat: Whether the backward pass recomputes each block, to save memory.
+            placement: The mesh and the attention back end.
+        """
+        angles, layers = self._angles(positions), self.architecture.layers
+
+        def tapped(x: jax.Array) -> Any:
+            return None if tap is None else jnp.take_along_axis(x, tap[..., None], axis=1)
+
+        def block(x: jax.Array, weights: Block) -> tuple[jax.Array, tuple[Any, Cache | None]]:
+            q, k, v = keeping_products(Block.ask)(weights, x, angles)
+            mixed = attention(q, k, v, ends, placement)
+            absorb = keeping_products(lambda *args: Block.absorb(*args, placement=placement))
+            return absorb(weights, x, mixed), (tapped(x), Cache.of(k, v) if cache else None)
+
+        step = jax.checkpoint(block, prevent_cse=False) if remat else block
+        if depth in (None, layers):
+            x, (taps, kept) = jax.lax.scan(step, x, self.layers)
+            x = self.norm(x)
+        else:
+            x, (taps, kept) = jax.lax.scan(
+                lambda x, i: step(x, jax.tree.map(lambda w: w[i], self.layers)),
+                x,
+                jnp.arange(depth),
+            )
+        if taps is not None:
+            taps = jnp.concatenate([taps, tapped(x)[None]])
+        return Pass(x, taps, kept and kept.placed(placement))
+
+    def extend(
         self,
         ids: jax.Array,
         positions: jax.Array,
         ends: jax.Array,
-        *,
-        cache: Cache | None = None,
-        offset: jax.Array | int = 0,
-        tap: jax.Array | None = None,
-        remat: bool = False,
+        cache: Cache,
+        column: jax.Array,
         placement: sharding.Placement = sharding.ANYWHERE,
-    ) -> Pass:
-        """Runs the blocks.
+    ) -> tuple[jax.Array, Cache]:
+        """Adds one token, ids[batch], at `column` of the cache. Gives its final hidden state."""
+        angles = self._angles(positions[:, None])
 
-        Args:
-            ids: [batch, length].
-            positions: [batch, length], each token's position in its own sequence.
-            ends: [batch, keys], the mask: see `attention`.
-            cache: Keys and values. These tokens' are written into it at `offset`.
-            offset: The number of keys before these tokens.
-            tap: [batch, taps], the columns whose hidden states are wanted from every layer.
-            remat: Whether the backward pass recomputes each block, to save memory.
-            placement: The mesh and the attention back end.
-        """
-        angles = positions[..., None, None] * self.architecture.rotary_frequencies()
-        context = _Context(angles, ends, offset, placement)
-
-        def tapped(x: jax.Array) -> jax.Array | None:
-            return None if tap is None else jnp.take_along_axis(x, tap[..., None], axis=1)
-
-        def block(
-            carry: tuple[jax.Array, Cache | None], layer: tuple[Block, jax.Array]
-        ) -> tuple[tuple[jax.Array, Cache | None], jax.Array | None]:
+        def block(carry: tuple[jax.Array, Cache], layer: tuple[Block, jax.Array]) -> Any:
             (x, cache), (weights, index) = carry, layer
-            return weights(x, context, cache, index), tapped(x)
+            q, k, v = weights.ask(x, angles)
+            cache = cache.written(Cache.of(k, v), index, column).placed(placement)
+            mixed = cached_attention(q, cache, ends, index, column, placement)
+            return (weights.absorb(x, mixed, placement), cache), None
 
-        (x, cache), taps = jax.lax.scan(
-            jax.checkpoint(block, prevent_cse=False) if remat else block,
-            (placement.split(self.embed_tokens.weight[...][ids], sharding.ROWS), cache),
-            (self.layers, jnp.arange(self.architecture.layers)),
-        )
-        hidden = self.norm(x)
-        if taps is not None:
-            taps = jnp.concatenate([taps, jnp.asarray(tapped(hidden))[None]])
-        return Pass(hidden, taps, cache)
+        start = (self.embed(ids[:, None], placement=placement), cache)
+        layers = (self.layers, jnp.arange(self.architecture.layers))
+        (x, cache), _ = jax.lax.scan(block, start, layers)
+        return self.norm(x[:, 0]), cache
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Projects hidden[..., width] onto the vocabulary."""
@@ -231,3 +199,15 @@ class Decoder(nnx.Module):
         """A copy with its weights in another dtype."""
         copy: Self = jax.tree.map(lambda weight: weight.astype(dtype), self)
         return copy
+
+    def with_tower(self, tower: VisionTower | None) -> Self:
+        """A copy with another vision tower, or with none. It shares its arrays."""
+        copy: Self = jax.tree.map(lambda weight: weight, self)
+        copy.visual = nnx.data(tower)
+        return copy
+
+    def _angles(self, positions: jax.Array) -> jax.Array:
+        """[batch, length, 1, head_width / 2]."""
+        arch = self.architecture
+        per_pair = positions[..., None] if positions.ndim == 2 else positions[..., arch.rotary_axes]
+        return (per_pair * arch.rotary_frequencies())[:, :, None]

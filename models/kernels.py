@@ -1,4 +1,4 @@
-"""Fused attention for accelerators. It holds a row's mask, but no head's matrix of scores.
+"""Fused attention. It holds a row's mask, but no head's matrix of scores.
 
 Each takes one device's q[batch, length, heads, width], k, v[batch, length, kv_heads, width] and
 ends[batch, length], with a length that is a multiple of `TILE`.
@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+
+from stepcredit.models import blocked
 
 TILE = 128
 _BLOCK_SIZES = ("block_q", "block_kv", "block_q_dq", "block_kv_dq", "block_q_dkv", "block_kv_dkv")
@@ -52,6 +54,7 @@ def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Arra
 
 
 KERNELS: dict[str, Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]] = {
+    "blocked": blocked.whole_rows,
     "splash": splash,
     "splash_interpreted": functools.partial(splash, interpret=True),  # On any device, for tests.
     "cudnn": cudnn,

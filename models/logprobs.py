@@ -1,14 +1,16 @@
 """The policy's distribution over the next token. The sampler and the loss both call this."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from stepcredit.models.arithmetic import HIDDEN
 from stepcredit.models.decoder import Decoder
 
 NO_TOKEN = -1
-_FORBIDDEN = -1e30  # Finite, so that 0 * log p stays 0.
+_BLOCK = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +25,53 @@ class Distribution:
     vocabulary: int
     temperature: float = 1.0
 
-    def log_probs(self, logits: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
-        """Log-probabilities from logits[n, ids], over allowed[n, k] (padded with `NO_TOKEN`)."""
+    def scores(self, logits: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
+        """Log-probabilities but for a constant, over allowed[n, k] (padded with `NO_TOKEN`)."""
         rows, ids = logits.shape
         mask = jnp.arange(ids) < self.vocabulary
         if allowed is not None:
             listed = jnp.zeros((rows, ids), bool).at[jnp.arange(rows)[:, None], allowed]
             mask = listed.set(True, mode="drop", wrap_negative_indices=False)
-        return jax.nn.log_softmax(jnp.where(mask, logits / self.temperature, _FORBIDDEN))
+        return jnp.where(mask, logits / self.temperature, HIDDEN)
+
+
+def draw(key: jax.Array, log_probs: jax.Array) -> jax.Array:
+    """Samples an id exactly: first a block of ids by its total, and then one within the block.
+
+    That takes a few hundred random numbers, where one step would take one for every id.
+    """
+    blocks = jnp.pad(log_probs, (0, -len(log_probs) % _BLOCK), constant_values=HIDDEN)
+    blocks, (first, second) = blocks.reshape(-1, _BLOCK), jax.random.split(key)
+    block = jax.random.categorical(first, jnp.log(_unfused(jnp.exp(blocks)).sum(axis=1)))
+    return block * _BLOCK + jax.random.categorical(second, blocks[block])
+
+
+def _unfused(x: jax.Array) -> jax.Array:
+    """XLA on a CPU is several times slower at a sum that it has fused with `exp`."""
+    kept: jax.Array = jax.lax.optimization_barrier(x)
+    return kept
+
+
+@jax.custom_jvp
+def _chosen_and_entropy(scores: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _with_log_probs(scores, tokens)[0]
+
+
+def _with_log_probs(scores: jax.Array, tokens: jax.Array) -> Any:
+    shifted = scores - scores.max(axis=1, keepdims=True)
+    weights = _unfused(jnp.exp(shifted))
+    total, weighted = weights.sum(axis=1), jnp.sum(weights * shifted, axis=1)
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0] - jnp.log(total)
+    return (chosen, jnp.log(total) - weighted / total), shifted - jnp.log(total)[:, None]
+
+
+@_chosen_and_entropy.defjvp
+def _slopes(inputs: Any, tangents: Any) -> Any:
+    (scores, tokens), (d_scores, _) = inputs, tangents
+    (chosen, entropy), log_probs = _with_log_probs(scores, tokens)
+    chances, drawn = jnp.exp(log_probs), jnp.arange(scores.shape[1]) == tokens[:, None]
+    slopes = (drawn - chances, -chances * (log_probs + entropy[:, None]))
+    return (chosen, entropy), tuple(jnp.sum(slope * d_scores, axis=1) for slope in slopes)
 
 
 def token_log_probs(
@@ -54,15 +95,23 @@ def token_log_probs(
         chunk: The number of columns projected at once.
     """
 
-    def column(x: tuple[jax.Array, jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array]:
-        hidden, tokens, allowed = x
-        log_probs = distribution.log_probs(model.logits(hidden), allowed)
-        chosen = jnp.take_along_axis(log_probs, tokens[:, None], axis=1)[:, 0]
-        return chosen, -jnp.sum(jnp.exp(log_probs) * log_probs, axis=1)
+    rows, count = tokens.shape
+    chunks = -(-count // chunk)
+    chunk = -(-count // chunks)
 
-    columns = jax.tree.map(lambda x: x.swapaxes(0, 1), (hidden, tokens, allowed))
-    if chunk >= tokens.shape[1]:
-        chosen, entropy = jax.vmap(column)(columns)
-    else:
-        chosen, entropy = jax.lax.map(jax.checkpoint(column), columns, batch_size=chunk)
-    return chosen.T, entropy.T
+    def split(x: jax.Array) -> jax.Array:
+        """To [chunks, rows * chunk, ...]."""
+        x = jnp.pad(x, [(0, 0), (0, chunks * chunk - count)] + [(0, 0)] * (x.ndim - 2))
+        parts = x.reshape(rows, chunks, chunk, *x.shape[2:]).swapaxes(0, 1)
+        return parts.reshape(chunks, rows * chunk, *x.shape[2:])
+
+    def score(part: tuple[jax.Array, jax.Array, jax.Array | None]) -> Any:
+        hidden, tokens, allowed = part
+        return _chosen_and_entropy(distribution.scores(model.logits(hidden), allowed), tokens)
+
+    parts = jax.tree.map(split, (hidden, tokens, allowed))
+    found = jax.lax.map(score if chunks == 1 else jax.checkpoint(score, prevent_cse=False), parts)
+    chosen, entropy = (
+        x.reshape(chunks, rows, chunk).swapaxes(0, 1).reshape(rows, -1)[:, :count] for x in found
+    )
+    return chosen, entropy

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import jax
 from flax import nnx
 
-from stepcredit.models.decoder import Adapter, Decoder, Linear
+from stepcredit.models.decoder import Decoder
+from stepcredit.models.layers import Adapter, Linear
 
 Adapters = dict[str, Adapter]
 """By projection, such as `mlp.up_proj`. Like the blocks' weights, they are stacked by layer."""

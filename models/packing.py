@@ -4,13 +4,16 @@ Sorted sequences walk their prefix tree depth first, which is the layout that `a
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from stepcredit.models import pictures
 from stepcredit.models.decoder import Decoder, Pass
 from stepcredit.models.sharding import ANYWHERE, Placement
 from stepcredit.models.tokenizer import Ids
@@ -18,14 +21,20 @@ from stepcredit.models.tokenizer import Ids
 NO_READ = -1
 
 
+def bucket(size: int, smallest: int) -> int:
+    """Rounds up to `smallest` times a power of two, so that few shapes are ever compiled."""
+    return smallest << max(0, -(-size // smallest) - 1).bit_length()
+
+
 class Rows(NamedTuple):
     """Packed tokens, and the places where their hidden states are read."""
 
-    ids: Any  # [rows, tokens]
-    positions: Any  # [rows, tokens]
+    ids: Any  # [rows, tokens], as `Decoder.embed` takes them
+    positions: Any  # [rows, tokens], or [rows, tokens, 3] with pictures
     ends: Any  # [rows, tokens]
     columns: Any  # [rows, reads]
     reads: Any  # [rows, reads]: an index into all sequences' reads, in input order, or NO_READ
+    pictures: tuple[Any, ...] = ()  # The distinct ones: [count, height, width, 3] for each size.
 
     def run(
         self,
@@ -34,12 +43,12 @@ class Rows(NamedTuple):
         *,
         tap: bool = False,
         remat: bool = False,
+        **options: Any,
     ) -> Pass:
-        """Runs the model, and keeps only the hidden states that are read."""
-        taps = self.columns if tap else None
-        out = model.run(
-            self.ids, self.positions, self.ends, tap=taps, remat=remat, placement=placement
-        )
+        """Runs the model, and keeps only the hidden states that are read. See `Decoder.run`."""
+        options |= {"remat": remat, "placement": placement, "tap": self.columns if tap else None}
+        x = model.embed(self.ids, self.pictures, remat=remat, placement=placement)
+        out = model.run(x, self.positions, self.ends, **options)
         hidden = jnp.take_along_axis(out.hidden, self.columns[..., None], axis=1)
         return out._replace(hidden=hidden)
 
@@ -48,6 +57,19 @@ class Rows(NamedTuple):
         used = self.reads != NO_READ
         into[self.reads[used]] = values[used]
 
+    def trimmed(self, shortest: int) -> "Rows":
+        """Without the padding that all rows end in, down to `shortest` times a power of two."""
+        kept = bucket(int(self.columns.max()) + 1, shortest)
+        ids, positions, ends = (part[:, :kept] for part in self[:3])
+        return self._replace(ids=ids, positions=positions, ends=ends)
+
+    def work(self) -> Counter[str]:
+        """The `computed` tokens, the query-key `pairs` and the `reads`, without padding."""
+        used, column = self.reads != NO_READ, np.arange(self.ids.shape[1])
+        real = column <= np.max(self.columns, axis=1, where=used, initial=-1, keepdims=True)
+        pairs = np.sum(self.ends - column, where=real)
+        return Counter(computed=int(real.sum()), pairs=int(pairs), reads=int(used.sum()))
+
 
 def shared_length(a: Ids, b: Ids) -> int:
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
@@ -55,14 +77,16 @@ def shared_length(a: Ids, b: Ids) -> int:
 
 
 class _Row:
-    def __init__(self, tokens: int, reads: int) -> None:
+    def __init__(self, tokens: int, reads: int, visual: bool) -> None:
         self.arrays = Rows(
             ids=np.zeros(tokens, np.int32),
-            positions=np.zeros(tokens, np.int32),
+            positions=np.zeros((tokens, 3) if visual else tokens, np.int32),
             ends=np.arange(1, tokens + 1, dtype=np.int32),
             columns=np.zeros(reads, np.int32),
             reads=np.full(reads, NO_READ, np.int32),
         )
+        self.patches: dict[int, pictures.Patch] = {}  # By column. Their ids wait for a batch.
+        self._visual = visual
         self._tokens = self._reads = 0
         self._last: Ids = ()
         self._path = np.zeros(0, np.int32)  # The columns of the last sequence.
@@ -74,9 +98,13 @@ class _Row:
         slots = slice(self._reads, self._reads + len(reads))
         if stop > len(self.arrays.ids) or slots.stop > len(self.arrays.reads):
             return False
+        new = dict(enumerate(sequence[shared:], start))
+        if self._visual:
+            self.patches |= {i: x for i, x in new.items() if isinstance(x, pictures.Patch)}
+        self.arrays.ids[start:stop] = [0 if i in self.patches else x for i, x in new.items()]
+        positions = pictures.positions(sequence) if self._visual else np.arange(len(sequence))
+        self.arrays.positions[start:stop] = positions[shared:]
         self._path = np.concatenate([self._path[:shared], np.arange(start, stop)])
-        self.arrays.ids[start:stop] = sequence[shared:]
-        self.arrays.positions[start:stop] = np.arange(shared, len(sequence))
         self.arrays.ends[self._path] = stop
         self.arrays.columns[slots] = self._path[-len(reads) :]
         self.arrays.reads[slots] = reads
@@ -100,22 +128,65 @@ class Layout:
     row_reads: int
     share_prefixes: bool = True
 
-    def pack(self, sequences: Sequence[Ids], reads: Sequence[int]) -> Iterator[Rows]:
+    def pack(
+        self,
+        sequences: Sequence[Ids],
+        reads: Sequence[int],
+        shares: Sequence[Iterable[int]] | None = None,
+    ) -> Iterator[Rows]:
         """Yields batches. A sequence is never split between rows.
 
         Args:
             sequences: Token ids.
             reads: For each sequence, how many of its last tokens' hidden states are wanted.
+            shares: If given, a batch's rows are divided evenly among these lists of sequences,
+                so that each list stays on one device.
         """
         firsts = np.cumsum([0, *reads]).tolist()
-        packed: list[_Row] = []
-        for i in sorted(range(len(sequences)), key=sequences.__getitem__):
-            item = (sequences[i], range(firsts[i], firsts[i + 1]), self.share_prefixes)
-            if not (packed and packed[-1].add(*item)):
-                packed.append(_Row(self.row_tokens, self.row_reads))
-                if not packed[-1].add(*item):
-                    raise ValueError(f"a sequence of {len(sequences[i])} tokens does not fit a row")
-        packed += [_Row(self.row_tokens, self.row_reads) for _ in range(-len(packed) % self.rows)]
-        for first in range(0, len(packed), self.rows):
-            arrays = [row.arrays for row in packed[first : first + self.rows]]
-            yield Rows(*map(np.stack, zip(*arrays, strict=True)))
+        visual = any(map(pictures.has_pictures, sequences))
+
+        def new_row() -> _Row:
+            return _Row(self.row_tokens, self.row_reads, visual)
+
+        def fill(share: Iterable[int]) -> list[_Row]:
+            packed: list[_Row] = []
+            for i in sorted(share, key=sequences.__getitem__):
+                item = (sequences[i], range(firsts[i], firsts[i + 1]), self.share_prefixes)
+                if not (packed and packed[-1].add(*item)):
+                    packed.append(new_row())
+                    if not packed[-1].add(*item):
+                        raise ValueError(f"a sequence of {len(item[0])} tokens does not fit a row")
+            return packed
+
+        filled = [fill(share) for share in shares or [range(len(sequences))]]
+        each, empty = self.rows // len(filled), new_row()
+        batches = [
+            [row for rows in filled for row in (rows[first : first + each] + [empty] * each)[:each]]
+            for first in range(0, max(map(len, filled)), each)
+        ]
+        room: Counter[tuple[int, int]] = Counter()  # For pictures of each size, in every batch.
+        for batch in batches:
+            sizes = Counter(source.grid for source in _sources(batch))
+            room |= {grid: bucket(count, self.rows) for grid, count in sizes.items()}
+        blanks = {source.grid: source for batch in batches for source in _sources(batch)}
+        for batch in batches:
+            yield _stack(batch, [(blanks[grid], room[grid]) for grid in sorted(room)])
+
+
+def _sources(batch: Sequence[_Row]) -> list[pictures.Prepared]:
+    return list(dict.fromkeys(patch.source for row in batch for patch in row.patches.values()))
+
+
+def _stack(batch: Sequence[_Row], tables: Sequence[tuple[pictures.Prepared, int]]) -> Rows:
+    """Joins rows. For each size of picture, `tables` has an example and the count to make."""
+    rows = Rows(*map(np.stack, zip(*(row.arrays[:-1] for row in batch), strict=True)))
+    sources, first_of, first, values = _sources(batch), {}, 0, []
+    for example, count in tables:
+        values.append(table := np.zeros((count, *example.values().shape), np.float32))
+        tokens = math.prod(example.grid)
+        for i, source in enumerate(s for s in sources if s.grid == example.grid):
+            table[i], first_of[source] = source.values(), first + i * tokens
+        first += count * tokens
+    for ids, row in zip(rows.ids, batch, strict=True):
+        ids[list(row.patches)] = [~(first_of[p.source] + p.place) for p in row.patches.values()]
+    return rows._replace(pictures=tuple(values))

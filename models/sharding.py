@@ -7,7 +7,7 @@ the heads and the MLP of every pass, so it stays within a host.
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -25,12 +25,13 @@ RULES: tuple[tuple[str, Axes], ...] = (
     (r"(q|k|v|gate|up)_proj\.weight", ("tensor", "fsdp")),
     (r"(o|down)_proj\.weight", ("fsdp", "tensor")),
     (r"(embed_tokens|lm_head)\.weight", ("tensor", "fsdp")),
+    (r"(attn\.(qkv|proj)|merger\.mlp\.\d)\.weight", (None, "fsdp")),  # The vision tower's.
     (r"lora_a", (None, "fsdp")),
     (r"lora_b", ("fsdp", None)),
 )
 ROWS: Axes = ("fsdp",)
 HEADS: Axes = ("fsdp", None, "tensor")  # [batch, length, heads, head_width]
-CACHE: Axes = (None, *HEADS)
+CACHE: Axes = (None, "fsdp", "tensor")  # [layers, batch, kv_heads, length, head_width]
 
 _SAMPLING_BYTES = 4 * 2**30  # The most of a device that the sampler's weights should take.
 
@@ -110,14 +111,14 @@ def sampling_shardings(tree: Tree, mesh: Mesh | AbstractMesh) -> Tree:
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
-def _gather(tree: Tree, mesh: Mesh) -> Tree:
+def gather(tree: Tree, mesh: Mesh) -> Tree:
     gathered: Tree = jax.lax.with_sharding_constraint(tree, sampling_shardings(tree, mesh))
     return gathered
 
 
 def for_sampling(tree: Tree, mesh: Mesh) -> Tree:
     """The weights in `sampling_shardings`. `jax.device_put` would take them through the host."""
-    gathered: Tree = tree if mesh.shape["fsdp"] == 1 else _gather(tree, mesh)
+    gathered: Tree = tree if mesh.shape["fsdp"] == 1 else gather(tree, mesh)
     return gathered
 
 
@@ -161,6 +162,18 @@ class Placement:
         if self.mesh is not None and self.mesh.size > 1:
             x = jax.lax.with_sharding_constraint(x, layout(x.shape, axes, self.mesh))
         return x
+
+    def spec(self, x: jax.Array, axes: Axes) -> Any:
+        """How `split` would lay `x` out."""
+        return PartitionSpec() if self.mesh is None else layout(x.shape, axes, self.mesh).spec
+
+    def each(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+        """`function` as each device runs it on its own shards, given their specs."""
+        if self.mesh is None or self.mesh.size == 1:
+            return function
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
 
 
 ANYWHERE = Placement()

@@ -1,15 +1,17 @@
 """Text to ids and back, through a checkpoint's own tokenizer and chat template."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tokenizers
 
-from stepcredit.models.weights import read_json
+from stepcredit.models.pictures import Picture, Processor
+from stepcredit.models.weights import read_architecture, read_json
 
 Ids = tuple[int, ...]
 
+PICTURE = "\ufffc"  # The object replacement character: where a text shows its picture.
 _MARK = "\ue000"  # A private-use character, which stands in for the message in the template.
 
 
@@ -21,6 +23,7 @@ class Tokenizer:
     Attributes:
         size: The number of real tokens. A model's embedding may have more rows.
         stop_ids: Every id that ends a reply. The first is the one that the template uses.
+        processor: How the model takes pictures, or None if it takes none.
     """
 
     def __init__(self, folder: Path, *, thinking: bool = False) -> None:
@@ -41,20 +44,30 @@ class Tokenizer:
         self._specials = [token.content for token in added if token.special]
         self.size: int = max(self._plain.get_vocab().values()) + 1
         self.stop_ids = _stop_ids(folder, self._full.eos_token_id)
+        vision = read_architecture(folder).vision
+        self.processor = vision and Processor.read(folder, vision)
         self.encode = functools.lru_cache(maxsize=4096)(self._encode)
         self.chat = functools.lru_cache(maxsize=4096)(self._chat)
 
-    def _encode(self, text: str) -> Ids:
-        """The ids of raw text, with nothing added."""
-        return tuple(self._plain.encode(text, add_special_tokens=False).ids)
+    def _encode(self, text: str, picture: Picture | None = None) -> Ids:
+        """The ids of raw text, with nothing added, and with any picture in place of `PICTURE`."""
+        return self._around(picture, text, self._without_specials)
 
-    def _chat(self, message: str) -> Ids:
+    def _chat(self, message: str, picture: Picture | None = None) -> Ids:
         """The ids of a conversation with one user message, up to where the reply begins."""
         before, after = self._frame
         message = message.strip()  # Some templates do, so all get the same text.
         if not any(special in message for special in self._specials):
-            return self._with_specials(before + message + after)
-        return self._with_specials(before) + self._encode(message) + self._with_specials(after)
+            return self._around(picture, before + message + after, self._with_specials)
+        plain = self._encode(message, picture)
+        return self._with_specials(before) + plain + self._with_specials(after)
+
+    def _around(self, picture: Picture | None, text: str, encode: Callable[[str], Ids]) -> Ids:
+        if picture is None:
+            return encode(text)
+        assert self.processor is not None
+        first, *others = map(encode, text.split(PICTURE))
+        return sum((self.processor.tokens(picture) + ids for ids in others), first)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._plain.decode(ids, skip_special_tokens=False))
@@ -62,6 +75,9 @@ class Tokenizer:
     def pieces(self) -> list[str]:
         """The text of each token."""
         return list(self._plain.decode_batch([[i] for i in range(self.size)], False))
+
+    def _without_specials(self, text: str) -> Ids:
+        return tuple(self._plain.encode(text, add_special_tokens=False).ids)
 
     def _with_specials(self, text: str) -> Ids:
         return tuple(self._full.backend_tokenizer.encode(text, add_special_tokens=False).ids)

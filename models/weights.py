@@ -57,11 +57,24 @@ def read_architecture(folder: Path) -> Architecture:
     return Architecture.from_hugging_face(read_json(folder / "config.json"))
 
 
-def _stored_names(name: str, layers: int) -> list[str]:
+def _stack(name: str, arch: Architecture) -> tuple[str, int] | None:
+    """The prefix and the depth of the stack of layers that a weight is part of, if any."""
+    stacks = {"layers.": arch.layers, "visual.blocks.": arch.vision.layers if arch.vision else 0}
+    return next((stack for stack in stacks.items() if name.startswith(stack[0])), None)
+
+
+def _stored_names(name: str, arch: Architecture) -> list[str]:
     """The names in a checkpoint of one of our weights, which may stack one tensor per layer."""
-    if name.startswith("layers."):
-        return [f"model.layers.{i}.{name.removeprefix('layers.')}" for i in range(layers)]
-    return [name if name.startswith("lm_head.") else f"model.{name}"]
+    root = "" if name.startswith(("lm_head.", "visual.")) else "model."
+    if stack := _stack(name, arch):
+        prefix, depth = stack
+        return [f"{root}{prefix}{i}.{name.removeprefix(prefix)}" for i in range(depth)]
+    return [root + name]
+
+
+def _usual_name(key: str) -> str:
+    """Some versions of transformers nest a vision-language model's two parts more deeply."""
+    return key.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
 
 
 def _open_tensors(folder: Path, files: contextlib.ExitStack) -> dict[str, Any]:
@@ -74,14 +87,14 @@ def _open_tensors(folder: Path, files: contextlib.ExitStack) -> dict[str, Any]:
             file = files.enter_context(safetensors.safe_open(folder / name, framework="numpy"))
         except (OSError, safetensors.SafetensorError) as error:
             raise ValueError(f"cannot read the weights in {folder / name}: {error}") from error
-        tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        tensors |= {_usual_name(key): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
     return tensors
 
 
 def load(
     path_or_hub_id: str | os.PathLike[str], dtype: str = "float32", *, mesh: Mesh | None = None
 ) -> Decoder:
-    """Loads a Qwen2.5, Qwen3 or Llama checkpoint from a folder of safetensors or from the hub.
+    """Loads a Qwen2.5(-VL), Qwen3 or Llama checkpoint from a folder of safetensors or the hub.
 
     Args:
         path_or_hub_id: A folder, or an id such as "Qwen/Qwen2.5-1.5B-Instruct".
@@ -96,8 +109,7 @@ def load(
 
     def read(path: Any, like: Any, layout: jax.sharding.Sharding) -> jax.Array:
         name = sharding.name_of(path)
-        stacked = name.startswith("layers.")
-        keys = _stored_names(name, arch.layers)
+        stacked, keys = bool(_stack(name, arch)), _stored_names(name, arch)
         for key in keys:
             if key not in tensors or tuple(tensors[key].get_shape()) != like.shape[stacked:]:
                 raise ValueError(f"{folder} has no {key} of shape {like.shape[stacked:]}")
@@ -139,7 +151,7 @@ def save_each(
         stale.unlink()
     files: dict[Path, list[str]] = {}
     total = 0
-    for shard in _shards(weights, Architecture.from_hugging_face(config).layers, dtype):
+    for shard in _shards(weights, Architecture.from_hugging_face(config), dtype):
         path = folder / f"model-{len(files) + 1:05d}.safetensors"
         _write_tensors(path, shard)
         files[path] = list(shard)
@@ -172,13 +184,13 @@ def _write_tensors(path: Path, tensors: dict[str, npt.NDArray[Any]]) -> None:
 
 
 def _shards(
-    weights: Iterable[tuple[str, Any]], layers: int, dtype: str
+    weights: Iterable[tuple[str, Any]], arch: Architecture, dtype: str
 ) -> Iterator[dict[str, npt.NDArray[Any]]]:
     """The tensors by stored name, in groups that each fill a file."""
     shard: dict[str, npt.NDArray[Any]] = {}
     for name, weight in weights:
-        parts = weight if name.startswith("layers.") else [weight]
-        for key, part in zip(_stored_names(name, layers), parts, strict=True):
+        parts = weight if _stack(name, arch) else [weight]
+        for key, part in zip(_stored_names(name, arch), parts, strict=True):
             # A copy, since a view would keep all the layers in memory.
             tensor = np.array(part, jnp.dtype(dtype), order="C")
             if shard and tensor.nbytes + sum(t.nbytes for t in shard.values()) > _SHARD_BYTES:

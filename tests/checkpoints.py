@@ -3,11 +3,14 @@ embedding rows, think tags that are added tokens, and a thinking switch in the t
 
 import json
 
+import jax.numpy as jnp
 import tokenizers
 from flax import nnx
 
 from stepcredit import models
-from stepcredit.models import weights
+from stepcredit.models import packing, sharding, weights
+from stepcredit.models.sampler import Sampler
+from stepcredit.models.stopping import stop_automaton
 
 SPARE_ROWS = 60
 TEMPLATE = (
@@ -54,3 +57,10 @@ def write_qwen_like(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     return folder
+
+
+def sampler_for(tokenizer, mesh, *, stops=(), attention="xla", row_tokens=64, **options):
+    layout = packing.Layout(rows=2 * mesh.shape["fsdp"], row_tokens=row_tokens, row_reads=32)
+    automaton = jnp.asarray(stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, stops))
+    placement = sharding.Placement(mesh, attention)
+    return Sampler(placement=placement, layout=layout, automaton=automaton, **options)

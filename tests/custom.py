@@ -64,6 +64,11 @@ class Unsolved(Moody):
         return [Task(split, "Say win.")]
 
 
+class Misled(Unsolved):
+    def solve(self, task):
+        return ["wait"]
+
+
 def centred_return(rollouts, *, gamma=0.5):
     from stepcredit import credit
 
@@ -85,6 +90,26 @@ class Lopsided(Moody):
             while Path(hold).exists():
                 time.sleep(0.02)
         return super().step(action)
+
+
+class Lamp:
+    """Shows a red or a green light, and nothing else. Only the matching word wins."""
+
+    def tasks(self, split):
+        words = ("stop", "go") * 2
+        return [Task(f"{split}-{i}", "Obey.", solution=(word,)) for i, word in enumerate(words)]
+
+    def reset(self, task):
+        import numpy as np
+
+        (self.word,) = task.solution
+        image = np.zeros((8, 12, 3), np.uint8)
+        image[..., int(self.word == "go")] = 255
+        return Turn("", ("stop", "go"), anchor="a lamp", image=image)
+
+    def step(self, action):
+        won = action == self.word
+        return Turn("", (), won, Outcome.SUCCESS if won else Outcome.FAILURE)
 
 
 class Quiz:

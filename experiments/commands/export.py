@@ -17,9 +17,9 @@ from stepcredit import models
 from stepcredit.experiments.storage import locations
 from stepcredit.experiments.storage.checkpoints import Checkpoints
 from stepcredit.experiments.storage.workdir import Workdir
-from stepcredit.experiments.training import origin
+from stepcredit.experiments.training import origin, policy
 from stepcredit.models import lora, weights
-from stepcredit.models.decoder import Adapter
+from stepcredit.models.layers import Adapter
 from stepcredit.models.sharding import name_of
 from stepcredit.models.tokenizer import Tokenizer
 
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         base = weights.locate(args.base) if args.base else _recorded_base(config, workdir)
         workdir.check_hashes({"model files": origin.model_hash(base)})
         if config.lora.rank is None:
-            trained = _stored_weights(checkpoints, base)
+            trained = _stored_weights(checkpoints, base, config)
         else:
             trained = _merged_weights(checkpoints, base, config)
         with _all_or_nothing(out) as folder:
@@ -70,11 +70,16 @@ def _recorded_base(config: ConfigDict, workdir: Workdir) -> Path:
         raise ValueError(f"{cause}\nIf the initial model has moved, give --base=DIR.") from error
 
 
-def _stored_weights(checkpoints: Checkpoints, base: Path) -> Iterator[tuple[str, Any]]:
+def _stored_weights(
+    checkpoints: Checkpoints, base: Path, config: ConfigDict
+) -> Iterator[tuple[str, Any]]:
     arch = weights.read_architecture(base)
     shapes = jax.eval_shape(lambda: models.Decoder(arch, nnx.Rngs(0)))
-    for path, _ in jax.tree.leaves_with_path(shapes):
+    for path, _ in jax.tree.leaves_with_path(policy.trainable(shapes, config)):
         yield name_of(path), checkpoints.read("weights", name_of(path))
+    if config.model.freeze_vision:
+        tower = {"visual": models.load(base, config.model.dtype).visual}
+        yield from ((name_of(path), weight) for path, weight in jax.tree.leaves_with_path(tower))
 
 
 def _merged_weights(

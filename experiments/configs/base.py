@@ -37,6 +37,10 @@ def get_config() -> ConfigDict:
     model.dtype = "bfloat16"  # Of the computation. The master weights are always float32.
     # A random Qwen3. Its low rotary base suits prompts of tens of tokens.
     model.scratch = ConfigDict({"layers": 2, "width": 64, "heads": 8, "rope_theta": 100.0})
+    model.scratch.patch_pixels = placeholder(
+        int
+    )  # Makes it a Qwen2.5-VL with patches of this side.
+    model.freeze_vision = False  # Whether a vision tower is left untrained. With LoRA it always is.
 
     config.lora = lora = ConfigDict()
     lora.rank = placeholder(int)  # Train only adapters of this rank. None: train every weight.
@@ -118,6 +122,11 @@ def _add_learning(config: ConfigDict) -> None:
     optimizer.minibatch = 256  # The most agent steps in one update.
     optimizer.minibatch_groups = placeholder(int)  # Or, if set, the most whole groups.
 
+    config.warm_start = warm_start = ConfigDict()  # The first iterations imitate known solutions.
+    warm_start.iterations = 0  # They count among `iterations`.
+    warm_start.episodes = 128  # In each of them.
+    warm_start.learning_rate = placeholder(float)  # None: the optimizer's.
+
     config.critic = critic = ConfigDict()  # For estimators that need values.
     critic.learning_rate = 1e-3  # Only a small head is trained, hence the high rate.
     critic.clip = 0.5
@@ -144,11 +153,13 @@ def _add_operations(config: ConfigDict) -> None:
 
     config.compute = compute = ConfigDict()
     compute.sample_batch = 128  # Replies decoded together, on all the devices.
-    compute.rows = 1  # Packed rows for each `fsdp` device in one forward and backward pass.
+    compute.rows = (
+        1  # Packed rows for each `fsdp` device in one pass, of the prefill or the update.
+    )
     compute.row_tokens = 4096
     compute.row_reply_tokens = 1024  # How many of a row's tokens may be scored.
     compute.logit_chunk = 256  # How many of those have logits at one time.
     compute.share_prefixes = True
     compute.remat = True
-    # "xla", "splash" or "cudnn". None: the accelerator's own in bfloat16, and otherwise "xla".
+    # None: "blocked" on a CPU, "splash" or "cudnn" on a TPU or GPU in bfloat16, and else "xla".
     compute.attention = placeholder(str)

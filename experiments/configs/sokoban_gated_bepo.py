@@ -3,8 +3,8 @@
     python experiments/run.py --config=configs/sokoban_gated_bepo.py[:SIZE]
 
 The sizes are 3b (the default) and cpu.
-Published, and not reproduced by us: 80.03% success, on images of the board. Ours is text, so the
-scores do not compare.
+Published, and not reproduced by us: 80.03% success, on pictures of the board. This recipe is
+text, so the scores do not compare: see `visual_sokoban_gated_bepo`.
 """
 
 from ml_collections import ConfigDict

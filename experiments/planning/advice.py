@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 
 from stepcredit.experiments.planning.programs import Run
 
-_SAMPLING = ("prefill", "spread", "decode")
-_UPDATE = ("rescore", "gradient")
-_PACKED = ("fingerprints", "probes", *_UPDATE)
+_SAMPLING = ("prefill", "store", "decode")
+_UPDATE = ("rescore", "reference", "gradient")
+_PACKED = ("prefill", "fingerprints", "probes", *_UPDATE)
 
 
 def advise(run: Run, too_large: Collection[str]) -> list[str]:
@@ -27,14 +27,14 @@ def _layouts(run: Run) -> Iterator[tuple[str, tuple[str, ...]]]:
     if not compute.remat:
         yield "compute.remat=True", ("gradient",)
     if run.attention == "xla" and config.model.dtype == "bfloat16":
-        yield "compute.attention=splash", ("prefill", *_PACKED)
+        yield "compute.attention=splash", _PACKED
     if compute.rows > 1:
         yield f"compute.rows={compute.rows // 2}", _PACKED
     if min(compute.logit_chunk, compute.row_reply_tokens) > 64:
         chunk = min(compute.logit_chunk, compute.row_reply_tokens) // 2
         yield f"compute.logit_chunk={chunk}", ("probes", *_UPDATE)
     if compute.row_tokens > (longest := config.prompt.max_tokens + config.rollout.reply_tokens):
-        yield f"compute.row_tokens={longest}", ("probes", *_UPDATE)
+        yield f"compute.row_tokens={longest}", ("prefill", "probes", *_UPDATE)
     if run.mesh.size // run.hosts % (2 * tensor) == 0:
         fsdp = f" and mesh.fsdp={run.mesh.shape['fsdp'] // 2}" if config.mesh.fsdp else ""
         # A cache whose heads the axis does not divide is copied, and so grows.

@@ -14,11 +14,13 @@ _KEYS = (
 _PUBLISHED = {
     "Qwen/Qwen2.5-1.5B": ("qwen2", 151_936, 1536, 8960, 28, 12, 2, True),
     "Qwen/Qwen2.5-3B": ("qwen2", 151_936, 2048, 11_008, 36, 16, 2, True),
+    "Qwen/Qwen2.5-VL-3B": ("qwen2_5_vl", 151_936, 2048, 11_008, 36, 16, 2, True),
     "Qwen/Qwen2.5-7B": ("qwen2", 152_064, 3584, 18_944, 28, 28, 4, False),
     "Qwen/Qwen3-1.7B": ("qwen3", 151_936, 2048, 6144, 28, 16, 8, True),
     "Qwen/Qwen3-4B": ("qwen3", 151_936, 2560, 9728, 36, 32, 8, True),
     "Qwen/Qwen3-8B": ("qwen3", 151_936, 4096, 12_288, 36, 32, 8, False),
 }
+_TOWER = {"vision_config": {"hidden_size": 1280}}  # The rest of Qwen2.5-VL's is the default.
 
 
 def find(path_or_hub_id: str | None) -> Architecture:
@@ -28,7 +30,7 @@ def find(path_or_hub_id: str | None) -> Architecture:
     if (folder := Path(path_or_hub_id).expanduser()).is_dir():
         return weights.read_architecture(folder)
     if row := _PUBLISHED.get(path_or_hub_id.removesuffix("-Instruct").removesuffix("-Base")):
-        return Architecture.from_hugging_face(dict(zip(_KEYS, row, strict=True)))
+        return Architecture.from_hugging_face(dict(zip(_KEYS, row, strict=True)) | _TOWER)
     try:
         cached = huggingface_hub.try_to_load_from_cache(path_or_hub_id, "config.json")
     except ValueError:  # It is no hub id.

@@ -5,6 +5,7 @@ Nothing here holds an array of a model's size: an argument is a shape, a dtype a
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,13 +16,23 @@ from jax.stages import Traced
 from ml_collections import ConfigDict
 
 from stepcredit import credit
+from stepcredit.experiments.play import tasks
 from stepcredit.experiments.play.prompts import Prompter
 from stepcredit.experiments.signals import fingerprints
 from stepcredit.experiments.signals.advantages import Method
 from stepcredit.experiments.signals.probes import Prober
 from stepcredit.experiments.training import assembly, batches, optimizer, policy
 from stepcredit.experiments.training.update import Learner
-from stepcredit.models import Architecture, Decoder, lora, packing, sampler, sharding
+from stepcredit.models import (
+    Architecture,
+    Decoder,
+    decoding,
+    lora,
+    packing,
+    pictures,
+    sampler,
+    sharding,
+)
 from stepcredit.models.logprobs import Distribution
 from stepcredit.models.stopping import stop_automaton
 
@@ -67,7 +78,7 @@ class Run:
     @functools.cached_property
     def trained(self) -> optimizer.Trainable:
         def start() -> optimizer.Trainable:
-            weights: policy.Weights = self._model()
+            weights: policy.Weights = policy.trainable(self._model(), self.config)
             if (rank := self.config.lora.rank) is not None:
                 key = jax.random.key(0)
                 weights = lora.create(self._model(), rank, self.config.lora.alpha, key)
@@ -105,7 +116,7 @@ class Run:
 
     @functools.cached_property
     def _initial(self) -> Decoder | None:
-        if self.config.lora.rank is None and not self.config.loss.kl:
+        if not (self.config.lora.rank or self.config.loss.kl or self.config.model.freeze_vision):
             return None
         shapes = jax.eval_shape(lambda: self._model().astype(self.config.model.dtype))
         initial: Decoder = self._on_mesh(shapes)
@@ -121,20 +132,35 @@ class Run:
     def _embeds(self) -> bool:
         return self._method.needs("embedding") and self.config.fingerprint.source != "lexical"
 
+    @functools.cached_property
+    def _picture(self) -> tuple[int, ...] | None:
+        """The shape in which the vision tower gets the environment's first picture, if any."""
+        if self.arch.vision is None or (image := tasks.first_turn(self.config).image) is None:
+            return None
+        return pictures.Processor(self.arch.vision).values(pictures.Picture.of(image)).shape
+
+    def _rows(self, layout: packing.Layout, sequences: int) -> Any:
+        """A batch, with all the pictures that so many sequences could show in it."""
+        rows = next(layout.pack([(0,)], [1]))
+        if self._picture and self.arch.vision:
+            tokens = math.prod(self._picture[:2]) // self.arch.vision.token_pixels**2
+            count = layout.rows * (layout.row_tokens // tokens)
+            if self.config.prompt.follow_up is None:  # Only a transcript shows more than one.
+                count = min(count, sequences)
+            table = _array(packing.bucket(count, layout.rows), *self._picture, dtype=np.float32)
+            rows = rows._replace(positions=_array(*rows.ids.shape, 3), pictures=(table,))
+        return _split(rows, sharding.ROWS, self.mesh)
+
     @property
-    def _reply_layers(self) -> tuple[int, ...]:
-        """The hidden states that the sampler keeps, for a critic and for fingerprints."""
-        layers = [-1] if self._method.needs("value") else []
-        if self._embeds and self.config.fingerprint.source == "prompt":
-            layers.append(self.config.fingerprint.layer)
-        return tuple(map(self.arch.layer_index, layers))
+    def _steps(self) -> int:
+        return int(self._method.room.steps)
 
     def _gather(self) -> Iterator[Phase]:
         """The trained weights are cast where they are, and then gathered into the actor."""
         if self.mesh.shape["fsdp"] > 1:
             dtype = self.config.model.dtype
             cast = jax.tree.map(lambda x: x.update(dtype=dtype), self.trained.weights)
-            program = sharding._gather.trace(self._on_mesh(self._actor), self.mesh)
+            program = sharding.gather.trace(self._on_mesh(self._actor), self.mesh)
             yield Phase("gather", None if dtype == "float32" else cast, program)
 
     def _sampling(self) -> Iterator[Phase]:
@@ -142,53 +168,37 @@ class Run:
         stops = Prompter(**config.prompt, constrained=config.rollout.constrained).stops
         states = len(stop_automaton([], [], *stops))
         automaton = _split(_array(states, self.arch.vocab_size), (), self.mesh)
-        host = sampler.Sampler(
-            mesh=self.mesh,
-            automaton=automaton,
-            max_tokens=room,
-            max_batch=config.compute.sample_batch,
-            attention=self.attention,
-        )
-        size, where = host._rows(self.sample_batch), host.placement
+        where = sharding.Placement(self.mesh, self.attention)
+        layers = assembly.reply_layers(config, self._method, self.arch)
+        host = assembly.make_sampler(config, where, automaton)
+        choices = _CHOICES if config.rollout.constrained else 0
+        shape = host.shape(self.sample_batch, config.prompt.max_tokens, choices)
         rows = functools.partial(_split, axes=sharding.ROWS, mesh=self.mesh)
 
         def placed(out: Any) -> Any:
             return rows(out)._replace(cache=_split(out.cache, sharding.CACHE, self.mesh))
 
-        width = sampler.bucket(config.prompt.max_tokens, 32)
-        ids, index = rows((_array(size, width), _array(size)))
-        prefill = sampler.prefill.trace(actor, ids, index, self._reply_layers, where)
-        yield Phase("prefill", self.actor_copy, prefill)
+        prompts = self._rows(host.layout, self.sample_batch)
+        prefill = decoding.prefill.trace(actor, prompts, layers, where)
+        packed = placed(prefill.out_info[0])
+        allocate = decoding.allocate.trace(packed, shape.size, shape.prompt_width + room, where)
+        batch = placed(allocate.out_info)
+        held = (self.actor_copy, batch, packed)  # The last rows are freed when the next arrive.
+        yield Phase("prefill", held, prefill)
+        store = decoding.store.trace(batch, packed, rows(sampler.no_moves(shape)), where)
+        yield Phase("store", held, store)
 
-        prompts = placed(prefill.out_info[0])
-        spread = sampler.spread.trace(prompts, index, room, where)
-        yield Phase("spread", (self.actor_copy, prompts), spread)
-
-        requests = placed(spread.out_info)
-        choices = _array(size, _CHOICES, room) if config.rollout.constrained else None
-        decode = sampler.decode.trace(
-            actor,
-            requests,
-            *rows((_array(size, 2, dtype=np.uint32), _array(size, dtype=bool), choices)),
-            automaton,
-            distribution=Distribution(self.arch.vocab_size, config.rollout.temperature),
-            greedy=False,
-            max_tokens=room,
-            placement=where,
-        )
-        yield Phase("decode", (self.actor_copy, requests), decode)
+        arguments = (actor, batch, rows(host.orders({}, shape)), automaton, 1.0)
+        decode = decoding.decode.trace(*arguments, greedy=False, max_tokens=room, placement=where)
+        yield Phase("decode", (self.actor_copy, batch), decode)
 
     def _signals(self) -> Iterator[Phase]:
         config, where = self.config, sharding.Placement(self.mesh, self.attention)
         layout = assembly.row_layout(config, self.mesh)
 
-        def batch(layout: packing.Layout) -> Any:
-            return _split(next(layout.pack([(0,)], [1])), sharding.ROWS, self.mesh)
-
         if self._embeds and config.fingerprint.source == "observation":
-            tokens = fingerprints._MAX_TOKENS
-            reads = tokens // fingerprints._TOKENS_PER_READ
-            rows = batch(dataclasses.replace(layout, row_tokens=tokens, row_reads=reads))
+            longest = fingerprints.row_layout(fingerprints.MAX_TOKENS, layout.rows)
+            rows = self._rows(longest, self._steps)
             layers = (self.arch.layer_index(config.fingerprint.layer),)
             program = fingerprints.states.trace(self._actor, rows, layers, where)
             yield Phase("fingerprints", self.actor_copy, program)
@@ -201,7 +211,7 @@ class Run:
                 layout=layout,
                 logit_chunk=config.compute.logit_chunk,
             )
-            rows = batch(layout)
+            rows = self._rows(layout, self._steps)
             program = Prober.score.trace(prober, self._actor, rows, rows.reads)
             yield Phase("probes", self.actor_copy, program)
 
@@ -236,13 +246,20 @@ class Run:
         example = batches.Example(
             sampler.Request((0,), 0, choices), sampler.Reply((0,), nothing, False, nothing), 0.0
         )
-        batch = next(batches.micro_batches([example], learner.layout))
-        rows, targets = _split(batch, sharding.ROWS, self.mesh)
+        _, targets = next(batches.micro_batches([example], learner.layout))
+        targets = _split(targets, sharding.ROWS, self.mesh)
+        rows = self._rows(
+            learner.layout, self._steps if learner.minibatch_groups else learner.minibatch
+        )
         weights = grads = self.trained.weights
         arguments = (learner, weights, self._initial, rows, targets)
         if learner.rescore:
             yield Phase("rescore", None, Learner.log_probs.trace(*arguments))
-        yield Phase("gradient", grads, Learner.accumulate.trace(*arguments, grads))
+        if learner.loss.kl:
+            program = Learner.log_probs.trace(learner, self._initial, None, rows, targets)
+            yield Phase("reference", grads, program)
+        reference = targets.old_log_probs if learner.loss.kl else None
+        yield Phase("gradient", grads, Learner.accumulate.trace(*arguments, reference, grads))
         step = optimizer.AdamW.step.trace(learner.adamw, self.trained, grads)
         yield Phase("optimizer", grads, step)
 

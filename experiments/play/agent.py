@@ -4,17 +4,19 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
+from stepcredit import envs
 from stepcredit.experiments.play.episodes import Episode, Step
 from stepcredit.experiments.play.prompts import Prompter
 from stepcredit.models import Decoder
+from stepcredit.models.pictures import Picture
 from stepcredit.models.sampler import Reply, Request, Sampler
 from stepcredit.models.tokenizer import Ids, Tokenizer
 
 _KEY_TOKENS = 8  # A reply with no action is known by this many of its first tokens.
 
 
-class _DoesNotFitError(Exception):
-    """This turn cannot be played within the token limits."""
+class UnplayableError(Exception):
+    """This turn cannot be played, as when it does not fit the token limits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +28,16 @@ class Agent:
     sampler: Sampler
     key_by_first_tokens: bool = False
 
-    def act(self, model: Decoder, episodes: Sequence[Episode], temperature: float) -> None:
+    def act(self, model: Decoder | None, episodes: Sequence[Episode], temperature: float) -> None:
         """Adds a step to each episode, or ends it with an error if its turn is too long."""
         asked = []
         for episode in episodes:
             try:
                 prompt, ids, dropped = self._fit(episode)
-                seed, choices = episode.seed + len(episode.steps), self._choices(episode)
-                asked.append((episode, prompt, dropped, Request(ids, seed, choices)))
-            except _DoesNotFitError as error:
+                asked.append((episode, prompt, dropped, self.request(episode, ids)))
+            except UnplayableError as error:
                 episode.fail(str(error))
-        replies = self.sampler(model, [request for *_, request in asked], temperature)
+        replies = self.replies(model, [(e, request) for e, *_, request in asked], temperature)
         for (episode, prompt, dropped, request), reply in zip(asked, replies, strict=True):
             text = self.tokenizer.decode(self._spoken(reply))
             if request.choices and episode.turn.actions:
@@ -46,16 +47,38 @@ class Agent:
             key = command
             if self.key_by_first_tokens or not command:
                 key = self.tokenizer.decode(reply.tokens[:_KEY_TOKENS])
-            episode.steps.append(
-                Step(episode.turn, prompt, dropped, request, reply, text, command, key, valid)
-            )
+            step = Step(episode.turn, prompt, dropped, request, reply, text, command, key, valid)
+            step.picture = self._view(episode.turn)[1]
+            episode.steps.append(step)
+
+    def request(self, episode: Episode, prompt: Ids) -> Request:
+        return Request(prompt, episode.seed + len(episode.steps), self._choices(episode))
+
+    def replies(
+        self, model: Decoder | None, asked: Sequence[tuple[Episode, Request]], temperature: float
+    ) -> list[Reply]:
+        assert model is not None
+        return self.sampler(model, [request for _, request in asked], temperature)
 
     def next_prompt(self, episode: Episode) -> Ids | None:
         """The ids that the episode's next turn would begin with, or None if they are too many."""
         try:
             return self._fit(episode)[1]
-        except _DoesNotFitError:
+        except UnplayableError:
             return None
+
+    def _view(self, turn: envs.Turn) -> tuple[envs.Turn, Picture | None]:
+        """The turn as this model can take it, and its picture if that is part of it."""
+        if turn.image is None:
+            return turn, None
+        if self.tokenizer.processor is not None:
+            return turn, Picture.of(turn.image)
+        if not turn.observation:
+            raise ValueError(
+                "the environment shows only pictures, and the model reads only text; choose a "
+                "Qwen2.5-VL model, or set model.scratch.patch_pixels"
+            )
+        return dataclasses.replace(turn, image=None), None
 
     def _spoken(self, reply: Reply) -> Ids:
         return reply.tokens[: -1 if reply.tokens[-1] in self.tokenizer.stop_ids else None]
@@ -67,24 +90,25 @@ class Agent:
         for dropped, (text, ids) in enumerate(versions):
             if len(ids) <= self.prompter.max_tokens:
                 return text, ids, dropped
-        raise _DoesNotFitError(
+        raise UnplayableError(
             f"the task and the observation alone take {len(ids)} tokens; raise prompt.max_tokens"
         )
 
     def _messages(self, episode: Episode) -> Iterator[tuple[str, Ids]]:
         """A new user message, with fewer and fewer past turns."""
         past = episode.past[max(0, len(episode.past) - self.prompter.history) :]
+        turn, picture = self._view(episode.turn)
         for dropped in range(len(past) + 1):
-            text = self.prompter.write(episode.task, past[dropped:], episode.turn)
-            yield text, self.tokenizer.chat(text)
+            text = self.prompter.write(episode.task, past[dropped:], turn)
+            yield text, self.tokenizer.chat(text, picture)
 
     def _transcripts(self, episode: Episode) -> Iterator[tuple[str, Ids]]:
         """The first prompt, then each reply as it was sampled and its result, less the oldest."""
         first, *later = episode.steps
         results = [*(step.seen for step in later), episode.turn]
         turns = [
-            (step.text + told, self._spoken(step.reply) + self.tokenizer.encode(told))
-            for step, result in zip(episode.steps, results, strict=True)
+            (step.text + told, self._spoken(step.reply) + self.tokenizer.encode(told, picture))
+            for step, (result, picture) in zip(episode.steps, map(self._view, results), strict=True)
             for told in [self.prompter.tell(episode.task, result)]
         ]
         for dropped in range(len(turns)):
@@ -100,7 +124,7 @@ class Agent:
             )
         choices = _spell(self.tokenizer, tuple(episode.turn.actions))
         if (longest := max(map(len, choices))) > self.sampler.max_tokens:
-            raise _DoesNotFitError(f"an action takes {longest} tokens; raise rollout.reply_tokens")
+            raise UnplayableError(f"an action takes {longest} tokens; raise rollout.reply_tokens")
         return choices
 
 

@@ -29,7 +29,7 @@ class Arena:
 
     def play(
         self,
-        model: Decoder,
+        model: Decoder | None,
         episodes: Sequence[Episode],
         *,
         horizon: int,

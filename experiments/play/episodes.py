@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepcredit import envs
+from stepcredit.models.pictures import Picture
 from stepcredit.models.sampler import Reply, Request
 
 
@@ -22,6 +23,7 @@ class Step:
     action: str  # What estimators compare.
     valid: bool
     reward: float = 0.0
+    picture: Picture | None = None  # If the prompt showed one.
 
 
 @dataclasses.dataclass

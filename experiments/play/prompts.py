@@ -6,6 +6,7 @@ import string
 from collections.abc import Sequence
 
 from stepcredit import envs
+from stepcredit.models.tokenizer import PICTURE
 
 _THINK_END = "</think>"
 _FIELDS = ("format", "task", "history", "observation", "actions")
@@ -75,15 +76,26 @@ class Prompter:
         action = f"<{tag[1]}>{body}</{tag[1]}>" if "," in self.tags else body
         return action, bool(reasoned or not self.think)
 
+    def reply_with(self, action: str) -> str:
+        """The shortest well-formed reply that `read` takes this action from."""
+        tagged = action if "," in self.tags else f"<{self.tags}>{action}</{self.tags}>"
+        return f"<think>{_THINK_END}{tagged}" if self.think else tagged
+
     def _fill(
         self, template: str, task: envs.Task, past: Sequence[tuple[str, str]], turn: envs.Turn
     ) -> str:
         where = " or ".join(f"between <{tag}> and </{tag}>" for tag in self.tags.split(","))
         wording = _CHOOSE if self.constrained else _THINK_THEN_ACT if self.think else _ACT
-        return template.format(
-            format=wording.format(where),
-            task=task.instruction,
-            history="".join(f"\nEarlier you saw: {seen}\nYou did: {did}\n" for seen, did in past),
-            observation=turn.observation,
-            actions=f"Possible actions: {'; '.join(turn.actions)}" if turn.actions else "",
-        )
+        fields = {
+            "format": wording.format(where),
+            "task": task.instruction,
+            "history": "".join(
+                f"\nEarlier you saw: {seen}\nYou did: {did}\n" for seen, did in past
+            ),
+            "observation": turn.observation,
+            "actions": f"Possible actions: {'; '.join(turn.actions)}" if turn.actions else "",
+        }
+        if turn.image is not None:  # It goes before the observation, and nowhere else.
+            fields = {name: text.replace(PICTURE, "\ufffd") for name, text in fields.items()}
+            fields["observation"] = PICTURE + fields["observation"]
+        return template.format(**fields)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -31,6 +31,9 @@ class SharedPool:
 
     def step(self, actions: Mapping[int, str]) -> dict[int, envs.Turn | envs.Failure]:
         return self._call(self.own.step, actions)
+
+    def solve(self, tasks: Mapping[int, envs.Task]) -> dict[int, Sequence[str] | envs.Failure]:
+        return self._call(self.own.solve, tasks)
 
     def _call(
         self,

@@ -31,6 +31,15 @@ def env_options(config: ConfigDict) -> dict[str, Any]:
     return {**config.env.options.to_dict(), **data}
 
 
+def first_turn(config: ConfigDict) -> envs.Turn:
+    """What the first training task begins with."""
+    env = envs.make(config.env.name, **env_options(config))
+    try:
+        return env.reset(env.tasks(config.env.split)[0])
+    finally:
+        getattr(env, "close", lambda: None)()
+
+
 def read_split(env: envs.Environment, split: str) -> tuple[envs.Task, ...]:
     tasks = tuple(env.tasks(split))
     if not tasks or not all(isinstance(task, envs.Task) for task in tasks):

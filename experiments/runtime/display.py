@@ -11,6 +11,7 @@ import rich.live
 import rich.progress_bar
 import rich.text
 
+from stepcredit import envs
 from stepcredit.experiments.play.episodes import Episode
 
 _QUIET_SECONDS = 10.0  # Without a terminal, at most one line of progress in this time.
@@ -57,6 +58,10 @@ def _right(cells: list[str]) -> list[str]:
     return [cell.rjust(max(map(len, cells))) for cell in cells]
 
 
+def _shown(turn: envs.Turn) -> str:
+    return turn.observation if turn.image is None else f"(a picture of)\n{turn.anchor}"
+
+
 def describe_episode(episode: Episode) -> str:
     def block(label: str, text: str) -> str:
         shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
@@ -64,8 +69,8 @@ def describe_episode(episode: Episode) -> str:
 
     lines = [f"Sample episode ({episode.task})", block("task", episode.task.instruction)]
     for step in episode.steps:
-        lines += [block("world", step.seen.observation), block("agent", step.text)]
-    lines.append(block("world", episode.error or episode.turn.observation))
+        lines += [block("world", _shown(step.seen)), block("agent", step.text)]
+    lines.append(block("world", episode.error or _shown(episode.turn)))
     lines.append(block("result", f"{episode.outcome}, reward {episode.reward:g}"))
     return "\n".join(lines)
 
@@ -101,7 +106,7 @@ class Display:
             self.say(f"warning: {text}")
 
     def show(self, iteration: int, metrics: Mapping[str, Any]) -> None:
-        if "train/success" in metrics:
+        if "train/loss" in metrics:
             self._show_progress(iteration, metrics)
         if "eval/success" in metrics:
             self.say(f"iteration {iteration}: {describe_evaluation(metrics)}")
@@ -111,8 +116,12 @@ class Display:
         self._times.append(sum(phases.values()))
         recent = self._times[1:][-25:] or self._times  # The first iteration compiles.
         left = sum(recent) / len(recent) * (self._iterations - iteration)
+        if "train/imitation" in metrics:
+            learning = f"imitation loss {metrics['train/loss']:.3f}"
+        else:
+            learning = f"train success {metrics['train/success']:.0%}"
         status = (
-            f"{iteration}/{self._iterations}  train success {metrics['train/success']:.0%}  "
+            f"{iteration}/{self._iterations}  {learning}  "
             f"{datetime.timedelta(seconds=round(left))} left"
         )
         times = "  ".join(f"{name} {seconds:.2f}s" for name, seconds in phases.items())

@@ -1,9 +1,10 @@
-"""Time per phase, and the number of compilations."""
+"""Time per phase, the number of compilations, and profiler traces."""
 
 import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -13,10 +14,16 @@ _CACHE_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
 
 
 class Meter:
-    """Use it as a context, time phases with `phase`, and `read` it once an iteration."""
+    """Use it as a context, time phases with `phase`, and `read` it once an iteration.
+
+    Attributes:
+        seconds: Each phase's since the last reading. One inside another counts only for itself.
+        compile_seconds: All that was spent on tracing, lowering and compiling.
+    """
 
     def __init__(self) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.compile_seconds = 0.0
         self._compiles = 0
 
     def __enter__(self) -> Self:
@@ -28,16 +35,30 @@ class Meter:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._seconds[f"time/{name}"] += time.perf_counter() - start
+        start = time.perf_counter() - sum(self.seconds.values())
+        with jax.profiler.TraceAnnotation(name):
+            yield
+        spent = time.perf_counter() - sum(self.seconds.values()) - start
+        self.seconds[name] += spent
 
     def read(self) -> dict[str, float]:
         """What was measured since the last reading."""
-        reading = {**self._seconds, "compiles": self._compiles}
-        self._seconds.clear()
+        times = {f"time/{name}": seconds for name, seconds in self.seconds.items()}
+        reading = {**times, "compiles": self._compiles}
+        self.seconds.clear()
         self._compiles = 0
         return reading
 
     def _count(self, event: str, duration_secs: float, **_: Any) -> None:
         self._compiles += (event == _COMPILE_EVENT) - (event == _CACHE_HIT_EVENT)
+        self.compile_seconds += duration_secs * event.startswith("/jax/core/compile/")
+
+
+def trace(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Records a JAX profiler trace. Python calls are left out, since tracing them is slow."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    recording: contextlib.AbstractContextManager[None] = jax.profiler.trace(
+        folder, profiler_options=options
+    )
+    return recording

@@ -15,7 +15,7 @@ _MAY_BE_ZERO = (
     *("seed", "iterations", "env.max_error_share", "prompt.history", "rollout.redraws"),
     *("loss.clip_low", "loss.clip_high", "loss.kl", "loss.entropy", "eval.temperature"),
     *("optimizer.learning_rate", "optimizer.weight_decay", "log.max_rollout_mb"),
-    "credit.schedule_iterations",
+    *("credit.schedule_iterations", "warm_start.iterations"),
 )
 
 

@@ -64,8 +64,13 @@ def from_values(values: Mapping[str, Any]) -> ConfigDict:
     return config
 
 
-def override(config: ConfigDict, flags: Sequence[str]) -> dict[str, Any]:
-    """Applies `--config.KEY=VALUE` flags in place, and returns the values that changed."""
+def override(
+    config: ConfigDict, flags: Sequence[str], estimators: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Applies `--config.KEY=VALUE` flags in place, and returns the values that changed.
+
+    Each must matter to the config's estimator, or to one of the `estimators` that will replace it.
+    """
     before, keys, rest = flatten(config), [], list(flags)
     while rest:
         flag, equals, text = rest.pop(0).partition("=")
@@ -75,9 +80,11 @@ def override(config: ConfigDict, flags: Sequence[str]) -> dict[str, Any]:
             raise ValueError(f"{flag} needs a value: {flag}=VALUE")
         keys.append(key := flag.removeprefix(_PREFIX))
         _assign(config, key, _parse(text if equals else rest.pop(0), _kind(key)))
+    names = estimators or [config.credit.estimator]
+    uses = [from_values(flatten(config) | {"credit.estimator": name}) for name in names]
     for key in keys:
-        if not in_use(config, key):
-            raise ValueError(f"{key} has no effect: credit.estimator is {config.credit.estimator}")
+        if not any(in_use(use, key) for use in uses):
+            raise ValueError(f"{key} has no effect: credit.estimator is {' or '.join(names)}")
     return {k: v for k, v in flatten(config).items() if k not in before or before[k] != v}
 
 

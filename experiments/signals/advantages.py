@@ -8,6 +8,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from stepcredit import credit
+from stepcredit.credit.rollouts import Room
+from stepcredit.credit.table import estimate_within
 from stepcredit.experiments.play.episodes import Step
 from stepcredit.experiments.runtime import hosts
 from stepcredit.experiments.settings.loading import estimator_section
@@ -25,13 +27,17 @@ class Method:
     estimator: credit.Estimator
     options: dict[str, Any]
     schedule_iterations: int
+    room: Room
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> "Method":
         estimator = credit.find_estimator(config.credit.estimator)
         options = config.credit[estimator_section(config)].to_dict()
         estimator.check(options)
-        return cls(config.credit.estimator, estimator, options, config.credit.schedule_iterations)
+        group_steps = config.rollout.group_size * config.env.horizon
+        room = Room(config.rollout.groups * group_steps, group_steps)
+        name, schedule_iterations = config.credit.estimator, config.credit.schedule_iterations
+        return cls(name, estimator, options, schedule_iterations, room)
 
     def needs(self, field: str) -> bool:
         return field in self.estimator.needs(self.options)
@@ -46,7 +52,7 @@ class Method:
         if fingerprints is not None:
             steps = [{**r, "embedding": fingerprints[r["fingerprint"]]} for r in records]
         # On one host, since a GPU's sums round differently each time.
-        result = hosts.on_leader(lambda: credit.estimate(self.name, steps, **options))
+        result = hosts.on_leader(lambda: estimate_within(self.room, self.estimator, steps, options))
 
         fill(records, "advantage", result.advantage.tolist())
         if np.any(result.clip_scale != 1):

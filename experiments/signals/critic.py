@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from stepcredit.experiments.training import optimizer
 from stepcredit.models import sharding
-from stepcredit.models.sampler import bucket
+from stepcredit.models.packing import bucket
 
 Floats = npt.NDArray[np.float32]
 Head = dict[str, jax.Array]

@@ -11,13 +11,14 @@ import numpy.typing as npt
 
 from stepcredit import models
 from stepcredit.models import packing, sharding, weights
-from stepcredit.models.sampler import bucket
-from stepcredit.models.tokenizer import Tokenizer
+from stepcredit.models.pictures import Picture
+from stepcredit.models.tokenizer import PICTURE, Ids, Tokenizer
 
 Floats = npt.NDArray[np.float32]
+Observation = str | tuple[Picture, str]
 
-_MAX_TOKENS = 4096  # A longer text is read from this many tokens before its end.
-_TOKENS_PER_READ = 4
+MAX_TOKENS = 4096  # A longer text is read from this many tokens before its end.
+_SHORTEST_ROW = 256  # Shorter rows spend their time on reading the weights.
 
 
 def unit(vectors: Floats) -> Floats:
@@ -32,33 +33,41 @@ def states(
     layers: tuple[int, ...],
     placement: sharding.Placement,
 ) -> jax.Array:
-    taps = jnp.asarray(rows.run(model, placement, tap=True).taps)
+    taps = jnp.asarray(rows.run(model, placement, tap=True, depth=max(layers)).taps)
     return taps[np.array(layers)].astype(jnp.float32)
+
+
+def row_layout(longest: int, rows: int) -> packing.Layout:
+    row_tokens = packing.bucket(min(longest, MAX_TOKENS), _SHORTEST_ROW)
+    return packing.Layout(rows=rows, row_tokens=row_tokens, row_reads=row_tokens // 4)
 
 
 def from_model(
     model: models.Decoder,
     tokenizer: Tokenizer,
-    texts: Sequence[str],
+    observations: Sequence[Observation],
     layers: Sequence[int],
     placement: sharding.Placement,
     rows: int = 1,
 ) -> Floats:
-    """Unit vectors [layers, texts, width] of raw texts, with no chat template."""
+    """Unit vectors [layers, observations, width] of raw observations, with no chat template."""
     indices = tuple(model.architecture.layer_index(layer) for layer in layers)
-    # An empty text has no last token, so the stop token stands in.
-    sequences = [tokenizer.encode(text)[-_MAX_TOKENS:] or tokenizer.stop_ids[:1] for text in texts]
-    row_tokens = bucket(max(map(len, sequences), default=1), 128)
-    found = np.zeros((len(layers), len(texts), model.architecture.width), np.float32)
-    layout = packing.Layout(
-        rows=rows * placement.mesh.shape["fsdp"],
-        row_tokens=row_tokens,
-        row_reads=row_tokens // _TOKENS_PER_READ,
-    )
-    for batch in layout.pack(sequences, [1] * len(texts)):
+    sequences = [_ids(tokenizer, observation) for observation in observations]
+    found = np.zeros((len(layers), len(sequences), model.architecture.width), np.float32)
+    layout = row_layout(max(map(len, sequences), default=1), rows * placement.mesh.shape["fsdp"])
+    for batch in layout.pack(sequences, [1] * len(sequences)):
         read = states(model, sharding.shard_rows(batch, placement.mesh), indices, placement)
         batch.unpack(np.moveaxis(sharding.to_host(read), 0, 2), into=found.swapaxes(0, 1))
     return unit(found)
+
+
+def _ids(tokenizer: Tokenizer, observation: Observation) -> Ids:
+    if isinstance(observation, str):
+        ids = tokenizer.encode(observation)
+    else:
+        ids = tokenizer.encode(PICTURE, observation[0]) + tokenizer.encode(observation[1])
+    # An empty text has no last token, so the stop token stands in.
+    return ids[-MAX_TOKENS:] or tokenizer.stop_ids[:1]
 
 
 def from_checkpoint(

@@ -16,8 +16,9 @@ from ml_collections import ConfigDict
 from stepcredit.experiments.storage import locations, trackers
 from stepcredit.experiments.storage.locations import Location
 from stepcredit.experiments.storage.workdir import Workdir
+from stepcredit.models.pictures import Picture
 
-_ROLLOUT_FILE = re.compile(r"\d{6,}-host\d+\.(jsonl|fingerprints\.npy)")
+_ROLLOUT_FILE = re.compile(r"\d{6,}-host\d+\.(jsonl|fingerprints\.npy|pictures\.npz)")
 
 
 def _plain(value: Any) -> Any:
@@ -92,13 +93,21 @@ class Logs:
         iteration: int,
         records: Sequence[Mapping[str, Any]],
         fingerprints: npt.NDArray[np.float32] | None,
+        pictures: Sequence[Picture | None],
         host_of: Mapping[str, int],
     ) -> None:
-        """Writes each host's groups to a file, beside the table that `fingerprint` indexes."""
+        """Writes each host's groups to a file, beside what `fingerprint` and `picture` index."""
         self._workdir.check_claim()
         for host in sorted(set(host_of.values())):
             path = self._workdir.rollouts / f"{iteration:06d}-host{host}.jsonl"
-            played = [record for record in records if host_of[record["group"]] == host]
+            own = [i for i, record in enumerate(records) if host_of[record["group"]] == host]
+            played, shown = [records[i] for i in own], [pictures[i] for i in own]
+            if number_of := {p: n for n, p in enumerate(dict.fromkeys(filter(None, shown)))}:
+                pairs = zip(played, shown, strict=True)
+                played = [{**r, "picture": number_of[p]} if p else r for r, p in pairs]
+                arrays: dict[str, Any] = {str(n): p.pixels for p, n in number_of.items()}
+                np.savez_compressed(archive := io.BytesIO(), **arrays)
+                self._store(path.with_suffix(".pictures.npz"), archive.getvalue())
             if fingerprints is not None:
                 used, rows = np.unique([r["fingerprint"] for r in played], return_inverse=True)
                 played = [{**r, "fingerprint": row} for r, row in zip(played, rows, strict=True)]

@@ -73,7 +73,7 @@ class Workdir:
             os.truncate(log, 0)
         if not self._in_bucket:
             return
-        for path in filter(Path.exists, [log, *self.tensorboard.glob("*")]):
+        for path in filter(Path.is_file, [log, *self.tensorboard.rglob("*")]):
             if (size := locations.size(path)) != self._uploaded_sizes.get(path):
                 locations.copy(path, self.path / path.relative_to(self._local))
                 self._uploaded_sizes[path] = size

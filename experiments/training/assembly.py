@@ -70,11 +70,12 @@ def plan_training(config: ConfigDict, method: Method) -> Plan:
             f"the task {min(shared)!r} is in both env.split={config.env.split} and "
             f"eval.split={config.eval.split}; evaluate on tasks that are not trained on"
         )
-    if config.env.head_start and not found.has_solutions:
-        raise ValueError(
-            f"env.head_start needs known solutions, and {config.env.name} has tasks with none; "
-            "give them a `solution`, or set env.head_start=None"
-        )
+    for key, unset in (("env.head_start", None), ("warm_start.iterations", 0)):
+        if config[key] and not found.has_solutions:
+            raise ValueError(
+                f"{key} needs known solutions, and {config.env.name} has tasks with none; "
+                f"give them a `solution`, or set {key}={unset}"
+            )
     if method.needs("info_gain") and not all(t.answers and t.answers[0] for t in found.train_tasks):
         raise ValueError(
             f"{method.name} probes for gold answers, and {config.env.name} has tasks with none; "
@@ -120,8 +121,32 @@ def attention_back_end(config: ConfigDict, platform: str) -> str:
     return str(config.compute.attention or attention.default_back_end(platform, config.model.dtype))
 
 
+def reply_layers(config: ConfigDict, method: Method, arch: Architecture) -> tuple[int, ...]:
+    """The hidden states that each reply carries: for a critic, and then for fingerprints."""
+    layers = [arch.layers] if method.needs("value") else []
+    if method.needs("embedding") and config.fingerprint.source != "lexical":
+        layer = arch.layer_index(config.fingerprint.layer)  # A wrong one is refused here.
+        layers += [layer] if config.fingerprint.source == "prompt" else []
+    return tuple(layers)
+
+
+def make_sampler(
+    config: ConfigDict, placement: sharding.Placement, automaton: Any, layers: tuple[int, ...] = ()
+) -> Sampler:
+    layout, batch = row_layout(config, placement.mesh), config.compute.sample_batch
+    most = min(-(-batch // placement.mesh.shape["fsdp"]), layout.row_tokens)
+    return Sampler(
+        placement=placement,
+        layout=dataclasses.replace(layout, row_reads=most),
+        automaton=automaton,
+        max_tokens=config.rollout.reply_tokens,
+        max_batch=batch,
+        layers=layers,
+    )
+
+
 def make_arena(
-    plan: Plan, pool: envs.Pool, folder: Path, mesh: Mesh, layers: Sequence[int] = ()
+    plan: Plan, pool: envs.Pool, folder: Path, mesh: Mesh, layers: tuple[int, ...] = ()
 ) -> Arena:
     """An agent for the checkpoint in `folder`, whose replies carry the states of `layers`."""
     config = plan.config
@@ -130,14 +155,9 @@ def make_arena(
     if tokenizer.size > arch.vocab_size:
         raise ValueError(f"the tokenizer in {folder} has more tokens than the model has rows")
     stops = stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, *plan.prompter.stops)
-    sampler = Sampler(
-        mesh=mesh,
-        automaton=jax.device_put(stops, NamedSharding(mesh, PartitionSpec())),
-        max_tokens=config.rollout.reply_tokens,
-        max_batch=config.compute.sample_batch,
-        layers=tuple(map(arch.layer_index, layers)),
-        attention=attention_back_end(config, jax.default_backend()),
-    )
+    automaton = jax.device_put(stops, NamedSharding(mesh, PartitionSpec()))
+    placement = sharding.Placement(mesh, attention_back_end(config, jax.default_backend()))
+    sampler = make_sampler(config, placement, automaton, layers)
     attention.check_back_end(sampler.placement, arch, config.model.dtype)
     agent = Agent(plan.prompter, tokenizer, sampler, config.credit.action_key == "first_tokens")
     groups, size = config.rollout.groups, config.rollout.group_size
@@ -167,6 +187,19 @@ def make_learner(
     )
 
 
+def make_imitator(config: ConfigDict, learner: Learner) -> Learner:
+    """The warm start's learner: plain likelihood at temperature 1, with the same optimiser."""
+    rate = config.warm_start.learning_rate or config.optimizer.learning_rate
+    return dataclasses.replace(
+        learner,
+        loss=dataclasses.replace(learner.loss, imitate=True, kl=0.0, entropy=0.0),
+        rescore=False,
+        minibatch_groups=None,
+        adamw=dataclasses.replace(learner.adamw, learning_rate=rate),
+        distribution=Distribution(learner.distribution.vocabulary),
+    )
+
+
 def make_prober(config: ConfigDict, agent: Agent) -> Prober:
     lead_in = agent.tokenizer.encode(config.probe.lead_in)
     if len(lead_in) >= config.rollout.reply_tokens:
@@ -179,7 +212,7 @@ def make_prober(config: ConfigDict, agent: Agent) -> Prober:
         measure=config.probe.measure,
         distribution=Distribution(agent.tokenizer.size),
         placement=agent.sampler.placement,
-        layout=row_layout(config, agent.sampler.mesh),
+        layout=row_layout(config, agent.sampler.placement.mesh),
         logit_chunk=config.compute.logit_chunk,
     )
 

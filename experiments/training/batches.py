@@ -9,7 +9,7 @@ import numpy as np
 from stepcredit.experiments.training.loss import Targets
 from stepcredit.models import packing
 from stepcredit.models.logprobs import NO_TOKEN
-from stepcredit.models.sampler import Reply, Request, bucket
+from stepcredit.models.sampler import Reply, Request
 from stepcredit.models.tokenizer import Ids
 
 
@@ -33,7 +33,7 @@ def _allowed_table(examples: Sequence[Example]) -> Any:
     if examples[0].request.choices is None:
         return None
     sets = [ids for e in examples for ids in _allowed(e.request.choices, e.reply.tokens)]
-    table = np.full((len(sets), bucket(max(map(len, sets)), 16)), NO_TOKEN, np.int32)
+    table = np.full((len(sets), packing.bucket(max(map(len, sets)), 16)), NO_TOKEN, np.int32)
     for row, ids in zip(table, sets, strict=True):
         row[: len(ids)] = list(ids)
     return table

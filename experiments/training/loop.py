@@ -2,18 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Collection
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from stepcredit import credit
-from stepcredit.experiments.play.collect import collect
+from stepcredit.experiments.play.collect import Arena, collect
 from stepcredit.experiments.play.episodes import Episode, to_records
 from stepcredit.experiments.play.evaluation import evaluate
+from stepcredit.experiments.play.expert import demonstrate, expert_arena
 from stepcredit.experiments.play.tasks import TaskOrder
 from stepcredit.experiments.runtime import hosts
 from stepcredit.experiments.runtime.display import Display, describe_episode
-from stepcredit.experiments.runtime.meter import Meter
+from stepcredit.experiments.runtime.meter import Meter, trace
 from stepcredit.experiments.runtime.preemption import PreemptedError, Preemption
 from stepcredit.experiments.signals.advantages import Method
 from stepcredit.experiments.storage import trackers
@@ -24,8 +27,13 @@ from stepcredit.experiments.training import assembly, origin
 from stepcredit.experiments.training.trainer import Trainer
 
 
-def train(config: ConfigDict, workdir: Workdir) -> None:
+def train(
+    config: ConfigDict, workdir: Workdir, profiled: Collection[int] = (), *, brief: bool = False
+) -> None:
     """Trains up to `config.iterations`, from the work directory's last checkpoint if it has one.
+
+    The `profiled` iterations are traced, on the first host. A `brief` run shows no sample episode,
+    and gives no advice if it has finished already.
 
     Raises:
         PreemptedError: SIGTERM came, and every finished iteration has been saved.
@@ -40,10 +48,10 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
         stack.callback(checkpoints.close)
         first = checkpoints.latest + 1 if checkpoints.latest else 0
         if first > config.iterations:
-            display.say(
-                f"{workdir.path} has finished {checkpoints.latest} iterations. "
-                "Raise --config.iterations to go on, or give another --workdir."
+            advice = (
+                "" if brief else " Raise --config.iterations to go on, or give another --workdir."
             )
+            display.say(f"{workdir.path} has finished {checkpoints.latest} iterations.{advice}")
             return
         display.say(
             f"{f'Resuming at iteration {first}' if first else 'Training'} in {workdir.path}"
@@ -60,7 +68,10 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
             if logs.superseded:
                 display.say(f"What was logged after the last checkpoint is in {logs.superseded}")
         meter, preemption = stack.enter_context(Meter()), stack.enter_context(Preemption())
-        _Run(plan, trainer, workdir, checkpoints, logs, display, meter, preemption).iterate(first)
+        run = _Run(plan, trainer, workdir, checkpoints, logs, display, meter, preemption)
+        sample = run.iterate(first, profiled if hosts.is_leader() else ())
+        if not brief:
+            display.say("\n" + describe_episode(sample))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,20 +85,24 @@ class _Run:
     meter: Meter
     preemption: Preemption
 
-    def iterate(self, first: int) -> None:
+    def iterate(self, first: int, profiled: Collection[int]) -> Episode:
+        """Runs to the end, and gives an episode of the last evaluation."""
         config = self.plan.config
-        order = TaskOrder(self.plan.train_tasks, config.seed)
         for iteration in range(first, config.iterations + 1):  # Iteration 0 only evaluates.
             last = iteration == config.iterations
             try:
-                metrics = self._learn(order, iteration) if iteration else {}
+                metrics = self._train(iteration, iteration in profiled) if iteration else {}
             except PreemptedError:  # It comes only before the update, so nothing has changed.
                 self._save(iteration - 1)
                 self.display.say(
                     f"Stopped after iteration {iteration - 1}. Run it again to resume."
                 )
                 raise
-            if last or iteration % config.eval.every == 0:
+            if (
+                last
+                or iteration % config.eval.every == 0
+                or iteration == config.warm_start.iterations
+            ):
                 episodes, scores = self._evaluate()
                 metrics |= scores
             metrics |= self.meter.read()
@@ -97,14 +112,41 @@ class _Run:
             self.display.show(iteration, metrics)
             if last or iteration % config.checkpoint.every == 0:
                 self._save(iteration)
-        self.display.say("\n" + describe_episode(episodes[0]))
+        return episodes[0]
 
-    def _learn(self, order: TaskOrder, iteration: int) -> dict[str, Any]:
+    @functools.cached_property
+    def _order(self) -> TaskOrder:
+        return TaskOrder(self.plan.train_tasks, self.plan.config.seed)
+
+    @functools.cached_property
+    def _expert(self) -> Arena:
+        return dataclasses.replace(expert_arena(self.trainer.arena), each_turn=self._stop_if_asked)
+
+    def _train(self, iteration: int, profiled: bool) -> dict[str, Any]:
+        warming = iteration <= self.plan.config.warm_start.iterations
+        self.trainer.forget_work()
+        with trace(self.workdir.tensorboard) if profiled else contextlib.nullcontext():
+            metrics = self._imitate(iteration) if warming else self._learn(iteration)
+        if metrics["train/skipped_updates"]:
+            self.display.warn(f"iteration {iteration}: a gradient was not finite, and was skipped")
+        return metrics | self.trainer.speed(self.meter.seconds)
+
+    def _imitate(self, iteration: int) -> dict[str, Any]:
+        count = self.plan.config.warm_start.episodes
+        with self.meter.phase("collect"):
+            tasks = [self._order[i] for i in range((iteration - 1) * count, iteration * count)]
+            episodes, played = demonstrate(self._expert, tasks)
+        self._warn_of_errors(episodes)
+        self._stop_if_asked()
+        with self.meter.phase("update"):
+            return played | self.trainer.imitate(episodes, iteration)
+
+    def _learn(self, iteration: int) -> dict[str, Any]:
         trainer, phase = self.trainer, self.meter.phase
         with phase("collect"):
             arena = dataclasses.replace(trainer.arena, each_turn=self._stop_if_asked)
             actor = trainer.actor()
-            groups, played = collect(arena, actor, order, self.plan.config, iteration)
+            groups, played = collect(arena, actor, self._order, self.plan.config, iteration)
             records, steps = to_records(groups, iteration)
         with phase("annotate"):
             fingerprints = trainer.annotate(actor, groups, records, steps)
@@ -113,20 +155,21 @@ class _Run:
             result, credited = trainer.method.assign(records, fingerprints, iteration)
         self._stop_if_asked()
         with phase("update"):
-            learnt = trainer.update(records, steps, result, iteration)
+            learnt = trainer.update(records, steps, result, iteration, self.meter)
         with phase("log"):
             if self.logs:
+                pictures = [step and step.picture for step in steps]
                 host_of = {name: hosts.owner(i) for i, name in enumerate(_group_names(records))}
-                self.logs.write_rollouts(iteration, records, fingerprints, host_of)
+                self.logs.write_rollouts(iteration, records, fingerprints, pictures, host_of)
 
         for warning in credit.diagnose(result.diagnostics):
             self.display.warn(f"iteration {iteration}: {warning}")
-        for record in records:
-            if "error" in record:
-                self.display.warn(f"an episode is left out as an error: {record['error']}")
-        if learnt["train/skipped_updates"]:
-            self.display.warn(f"iteration {iteration}: a gradient was not finite, and was skipped")
+        self._warn_of_errors([episode for group in groups for episode in group])
         return played | credited | learnt
+
+    def _warn_of_errors(self, episodes: list[Episode]) -> None:
+        for error in filter(None, (episode.error for episode in episodes)):
+            self.display.warn(f"an episode is left out as an error: {error}")
 
     def _stop_if_asked(self) -> None:
         hosts.together(self.preemption.check)

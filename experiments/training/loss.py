@@ -24,7 +24,7 @@ class Targets(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loss:
-    """The `loss` section of a config."""
+    """The `loss` section of a config. With `imitate`, the log-likelihood replaces the surrogate."""
 
     ratio: str
     clip_low: float
@@ -32,6 +32,7 @@ class Loss:
     dual_clip: float | None
     kl: float
     entropy: float
+    imitate: bool = False
 
     def __call__(
         self,
@@ -53,6 +54,8 @@ class Loss:
         high = jnp.where(advantage < 0, self.dual_clip or jnp.inf, 1 + self.clip_high * scale)
         clipped = jnp.where(ratio < low, low, jnp.where(ratio > high, high, ratio))
         terms = {"policy_loss": -advantage * clipped, "clipped": clipped != ratio}
+        if self.imitate:
+            terms = {"policy_loss": -log_probs}
 
         terms["entropy"] = entropy
         terms["loss"] = terms["policy_loss"] - self.entropy * entropy

@@ -1,4 +1,4 @@
-"""What is trained: all of a model's weights, or adapters on a frozen one."""
+"""What is trained: a model, all of it but its vision tower, or adapters on a frozen one."""
 
 from pathlib import Path
 
@@ -18,12 +18,13 @@ def start(
 ) -> tuple[Weights, Decoder | None]:
     """The float32 weights to train, and the frozen initial model, in the compute dtype.
 
-    The second is None when there are no adapters and it is not wanted as the `reference`.
+    The second is None when it is not wanted as the `reference`, and nothing is frozen.
     """
     rank, dtype = config.lora.rank, config.model.dtype
     if rank is None:
-        initial = models.load(folder, dtype, mesh=mesh) if reference else None
-        return models.load(folder, "float32", mesh=mesh), initial
+        needed = reference or config.model.freeze_vision
+        initial = models.load(folder, dtype, mesh=mesh) if needed else None
+        return trainable(models.load(folder, "float32", mesh=mesh), config), initial
 
     def adapters(model: Decoder) -> lora.Adapters:
         key = jax.random.key(config.seed)
@@ -34,10 +35,16 @@ def start(
     return jax.jit(adapters, out_shardings=layouts)(initial), initial
 
 
+def trainable(model: Decoder, config: ConfigDict) -> Decoder:
+    """The part of a model that is trained in full."""
+    return model.with_tower(None) if config.model.freeze_vision else model
+
+
 def assemble(weights: Weights, initial: Decoder | None, dtype: str) -> Decoder:
     """The policy, in the compute dtype."""
     if isinstance(weights, Decoder):
-        return weights.astype(dtype)
+        model = weights.astype(dtype)
+        return model if model.visual or initial is None else model.with_tower(initial.visual)
     assert initial is not None
     return lora.attach(initial, optax.tree.cast(weights, dtype))
 

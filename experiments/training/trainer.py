@@ -2,19 +2,20 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stepcredit import credit, envs, models
-from stepcredit.experiments.play.episodes import Episode, Step
+from stepcredit.experiments.play.episodes import Episode, Step, sound
 from stepcredit.experiments.play.tasks import seed_of
-from stepcredit.experiments.runtime import hosts
+from stepcredit.experiments.runtime import hosts, throughput
+from stepcredit.experiments.runtime.meter import Meter
 from stepcredit.experiments.signals import advantages, critic, fingerprints
 from stepcredit.experiments.signals.advantages import Method, Record
-from stepcredit.experiments.signals.fingerprints import Floats
+from stepcredit.experiments.signals.fingerprints import Floats, Observation
 from stepcredit.experiments.storage.checkpoints import Checkpoints
 from stepcredit.experiments.training import assembly, optimizer, policy
 from stepcredit.experiments.training.batches import Example
@@ -32,16 +33,17 @@ class Trainer:
         self.config, self.method = config, method
         arch = weights.read_architecture(folder)
         self.mesh = mesh = assembly.make_mesh(config, arch)
-        layers = [-1] if method.needs("value") else []
-        if method.needs("embedding") and config.fingerprint.source != "lexical":
-            layer = arch.layer_index(config.fingerprint.layer)  # A wrong one is refused here.
-            layers += [layer] if config.fingerprint.source == "prompt" else []
+        if config.model.freeze_vision and not arch.vision:
+            raise ValueError("model.freeze_vision is set, and this model has no vision tower")
+        layers = assembly.reply_layers(config, method, arch)
         self.arena = assembly.make_arena(plan, pool, folder, mesh, layers)
         agent, self._width = self.arena.agent, arch.width
         self.prober = assembly.make_prober(config, agent) if method.needs("info_gain") else None
         self.learner = assembly.make_learner(
-            config, method, mesh, agent.sampler.attention, agent.tokenizer.size
+            config, method, mesh, agent.sampler.placement.attention, agent.tokenizer.size
         )
+        self.imitator = assembly.make_imitator(config, self.learner)
+        self._arch, self._rate = arch, throughput.matmul_rate(mesh, config.model.dtype)
 
         # The initial model always comes from its own files, so a resumed run keeps its reference.
         trained, self.initial = hosts.together(
@@ -80,15 +82,30 @@ class Trainer:
             return None
         if self.config.fingerprint.source == "prompt":
             states = advantages.prompt_states(steps, _FINGERPRINT_STATE, self._width)
-            prompts = [step and step.prompt for step in steps]
+            prompts = [step and step.request.prompt for step in steps]
             state_of = dict(zip(prompts, states, strict=True))
             return advantages.attach_fingerprints(
                 records, prompts, lambda distinct: np.stack([state_of[p] for p in distinct])
             )
         texts = [record["observation"] for record in records]
+        if self.config.fingerprint.source == "lexical":
+            return advantages.attach_fingerprints(records, texts, credit.lexical_fingerprints)
+        observations: list[Observation] = [
+            (step.picture, step.seen.observation) if step and step.picture else text
+            for step, text in zip(steps, texts, strict=True)
+        ]
         return advantages.attach_fingerprints(
-            records, texts, lambda distinct: self._embed(actor, distinct)
+            records, observations, lambda distinct: self._embed(actor, distinct)
         )
+
+    def imitate(self, episodes: Sequence[Episode], iteration: int) -> dict[str, float]:
+        """One epoch on an expert's episodes."""
+        steps = [step for episode in sound(episodes) for step in episode.steps]
+        examples = [Example(step.request, step.reply, 1.0) for step in steps]
+        seed = seed_of(self.config.seed, "update", iteration)
+        self.policy, metrics = self.imitator.update(self.policy, self.initial, examples, seed)
+        del metrics["logprob_gap"]  # No sampler drew these replies.
+        return metrics | {"train/imitation": 1}
 
     def update(
         self,
@@ -96,6 +113,7 @@ class Trainer:
         steps: Sequence[Step | None],
         result: credit.Credit,
         iteration: int,
+        meter: Meter,
     ) -> dict[str, float]:
         seed = seed_of(self.config.seed, "update", iteration)
         examples = [
@@ -103,7 +121,7 @@ class Trainer:
             for r, step in zip(records, steps, strict=True)
             if step
         ]
-        self.policy, metrics = self.learner.update(self.policy, self.initial, examples, seed)
+        self.policy, metrics = self.learner.update(self.policy, self.initial, examples, seed, meter)
         if self.head is not None:
             if "return" not in result.parts:
                 raise ValueError(
@@ -117,6 +135,25 @@ class Trainer:
             metrics |= fitted
         return metrics
 
+    def speed(self, seconds: Mapping[str, float]) -> dict[str, float]:
+        """The throughput of the work since `forget_work`, in these phases' times."""
+        sampled, learnt = self.arena.agent.sampler.work, self.learner.work + self.imitator.work
+        speed = {}
+        if sampled["tokens"]:
+            speed["sampled_tokens_per_second"] = sampled["sampled"] / seconds["collect"]
+            speed["prefill_shared"] = throughput.shared_share(sampled)
+        if learnt["tokens"]:
+            frozen = self.config.lora.rank is not None
+            flops = throughput.update_flops(self._arch, learnt, frozen=frozen)
+            speed["update_tokens_per_second"] = learnt["tokens"] / seconds["update"]
+            speed["update_shared"] = throughput.shared_share(learnt)
+            speed["update_utilisation"] = flops / seconds["update"] / self._rate
+        return {f"speed/{name}": value for name, value in speed.items()}
+
+    def forget_work(self) -> None:
+        for part in (self.arena.agent.sampler, self.learner, self.imitator):
+            part.work.clear()
+
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds."""
         items = {"weights": self.policy.weights, "optimizer": self.policy.moments}
@@ -127,10 +164,8 @@ class Trainer:
         self.policy = optimizer.Trainable(items["weights"], items["optimizer"])
         self.head = items.get("critic")
 
-    def _embed(self, actor: models.Decoder, texts: list[str]) -> Floats:
-        if self.config.fingerprint.source == "lexical":
-            return credit.lexical_fingerprints(texts)
+    def _embed(self, actor: models.Decoder, seen: list[Observation]) -> Floats:
         agent, layers = self.arena.agent, [self.config.fingerprint.layer]
         where, rows = agent.sampler.placement, self.config.compute.rows
-        found = fingerprints.from_model(actor, agent.tokenizer, texts, layers, where, rows)
+        found = fingerprints.from_model(actor, agent.tokenizer, seen, layers, where, rows)
         return np.asarray(found[0])

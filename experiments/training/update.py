@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import optax
 
+from stepcredit.experiments.runtime.meter import Meter
 from stepcredit.experiments.training import optimizer
 from stepcredit.experiments.training.batches import Example, micro_batches
 from stepcredit.experiments.training.loss import Loss, Targets
@@ -24,8 +26,11 @@ from stepcredit.models.logprobs import Distribution, token_log_probs
 class Learner:
     """Turns examples into new weights.
 
-    Its methods take the frozen `initial` model, which is the KL term's reference and what adapters
-    attach to. It is None where there is neither.
+    Its methods take the frozen `initial` model, which is the KL term's reference and has whatever
+    the trained weights lack. It is None where there is no need of either.
+
+    Attributes:
+        work: Counts the examples' `tokens`, and what `packing.Rows.work` does.
     """
 
     loss: Loss
@@ -39,6 +44,7 @@ class Learner:
     layout: packing.Layout
     logit_chunk: int
     remat: bool
+    work: Counter[str] = dataclasses.field(default_factory=Counter, init=False, compare=False)
 
     def update(
         self,
@@ -46,15 +52,18 @@ class Learner:
         initial: Decoder | None,
         examples: Sequence[Example],
         seed: int,
+        meter: Meter | None = None,
     ) -> tuple[optimizer.Trainable, dict[str, float]]:
         """One epoch. `policy` is donated: use the one that is returned."""
+        meter = meter or Meter()
         sampled = minibatches = list(self._minibatches(examples, seed))
         if self.rescore:
-            minibatches = [self._rescored(policy.weights, initial, batch) for batch in sampled]
+            with meter.phase("rescore"):
+                minibatches = [self._rescored(policy.weights, initial, batch) for batch in sampled]
         grads = optimizer.zeros_like(policy.weights, self.placement.mesh)
         reports = []
         for minibatch in minibatches:
-            grads, report = self.gradient(policy.weights, initial, minibatch, grads)
+            grads, report = self.gradient(policy.weights, initial, minibatch, grads, meter)
             policy, norm, grads = self.adamw.step(policy, grads)
             reports.append(report | {"grad_norm": float(norm)})
 
@@ -95,13 +104,27 @@ class Learner:
         ]
 
     def gradient(
-        self, weights: Weights, initial: Decoder | None, examples: Sequence[Example], grads: Any
+        self,
+        weights: Weights,
+        initial: Decoder | None,
+        examples: Sequence[Example],
+        grads: Any,
+        meter: Meter | None = None,
     ) -> tuple[Any, dict[str, float]]:
         """Adds a mini-batch's gradient to `grads`, and reports the loss and its terms."""
+        packed = list(micro_batches(examples, self.layout))
+        self.work["tokens"] += sum(len(e.request.prompt + e.reply.tokens) - 1 for e in examples)
+        for rows, _ in packed:
+            self.work.update(rows.work())
+        batches = sharding.shard_rows(packed, self.placement.mesh)
+        references = [None] * len(batches)
+        if initial is not None and self.loss.kl:
+            with (meter or Meter()).phase("reference"):
+                references = [self.log_probs(initial, None, *batch) for batch in batches]
+                jax.block_until_ready(references)
         parts = []
-        for batch in micro_batches(examples, self.layout):
-            rows, targets = sharding.shard_rows(batch, self.placement.mesh)
-            grads, part = self.accumulate(weights, initial, rows, targets, grads)
+        for (rows, targets), reference in zip(batches, references, strict=True):
+            grads, part = self.accumulate(weights, initial, rows, targets, reference, grads)
             parts.append(part)
         parts = jax.device_get(parts)
         report = {name: float(sum(part[name] for part in parts)) for name in parts[0]}
@@ -114,15 +137,13 @@ class Learner:
         initial: Decoder | None,
         rows: packing.Rows,
         targets: Targets,
+        reference_log_probs: jax.Array | None,
         grads: Any,
     ) -> tuple[Any, dict[str, jax.Array]]:
-        """One micro-batch: the reference pass, the policy pass and its backward pass."""
-
-        score = functools.partial(self._score, rows=rows, targets=targets)
-        reference_log_probs = score(initial)[0] if initial is not None and self.loss.kl else None
+        """One micro-batch: the policy's forward and backward passes."""
 
         def objective(weights: Weights) -> tuple[jax.Array, dict[str, jax.Array]]:
-            log_probs, entropy = score(assemble(weights, initial, self.dtype))
+            log_probs, entropy = self._score(assemble(weights, initial, self.dtype), rows, targets)
             terms = self.loss(log_probs, entropy, reference_log_probs, targets)
             gap = jnp.abs(log_probs - targets.old_log_probs)
             return terms["loss"], terms | {"gap": jnp.max(gap, where=targets.weight > 0, initial=0)}
@@ -134,8 +155,9 @@ class Learner:
     def log_probs(
         self, weights: Weights, initial: Decoder | None, rows: packing.Rows, targets: Targets
     ) -> jax.Array:
-        """The policy's log-probabilities of a micro-batch's tokens."""
-        return self._score(assemble(weights, initial, self.dtype), rows, targets)[0]
+        """The log-probabilities that these weights give a micro-batch's tokens."""
+        found = self._score(assemble(weights, initial, self.dtype), rows, targets)[0]
+        return self.placement.split(found, sharding.ROWS)
 
     def _score(
         self, model: Decoder, rows: packing.Rows, targets: Targets

@@ -31,18 +31,24 @@ def output_and_gradients(placement, heads, kv_heads):
 
     @jax.jit
     def run(*qkv):
-        mixed, backward = jax.vjp(lambda *x: attention.attention(*x, ends, 0, placement), *qkv)
+        mixed, backward = jax.vjp(lambda *x: attention.attention(*x, ends, placement), *qkv)
         return mixed, *backward(cotangent)
 
     return run(q, k, v)
 
 
 @pytest.mark.parametrize(
-    ("devices", "heads", "kv_heads"),
-    [((1, 1), 4, 2), ((2, 2), 4, 2), ((1, 4), 12, 2), ((2, 2), 6, 3), ((1, 2), 3, 1)],
+    ("kernel", "devices", "heads", "kv_heads"),
+    [
+        ("blocked", (1, 1), 4, 2),
+        ("blocked", (2, 2), 6, 3),
+        ("splash_interpreted", (2, 2), 4, 2),
+        ("splash_interpreted", (1, 4), 12, 2),
+        ("splash_interpreted", (1, 2), 3, 1),
+    ],
 )
-def test_splash_matches_the_reference(devices, heads, kv_heads):
-    placement = sharding.Placement(sharding.make_mesh(*devices), "splash_interpreted")
+def test_a_kernel_matches_the_reference(kernel, devices, heads, kv_heads):
+    placement = sharding.Placement(sharding.make_mesh(*devices), kernel)
     ours, reference = (
         output_and_gradients(where, heads, kv_heads) for where in (placement, sharding.ANYWHERE)
     )

@@ -1,17 +1,16 @@
 import dataclasses
 from collections import Counter
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 from scipy import special
 
 from stepcredit import models
-from stepcredit.models import sampler as sampling
-from stepcredit.models import sharding
-from stepcredit.models.sampler import Request, Sampler
-from stepcredit.models.stopping import stop_automaton
+from stepcredit.models import decoding, logprobs, sharding
+from stepcredit.models.sampler import Request
 from stepcredit.models.tokenizer import Tokenizer
+from tests.checkpoints import sampler_for
 
 PROMPT = (3, 4, 5)
 
@@ -28,11 +27,8 @@ def tokenizer(qwen_like):
 
 @pytest.fixture(scope="module")
 def sample(tokenizer):
-    automaton = stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, ["</action>"])
-    mesh = sharding.make_mesh(1)
-    return Sampler(
-        mesh=mesh, automaton=jnp.asarray(automaton), max_tokens=12, max_batch=64, layers=(2,)
-    )
+    options = {"stops": ["</action>"], "max_tokens": 12, "max_batch": 64, "layers": (2,)}
+    return sampler_for(tokenizer, sharding.make_mesh(1), **options)
 
 
 @pytest.fixture(scope="module")
@@ -97,12 +93,51 @@ def test_temperature_zero_is_greedy(model, sample, tokenizer):
     assert first.tokens[0] == np.argmax(model([PROMPT])[0, -1, : tokenizer.size])
 
 
-def test_random_shapes_compile_once_per_bucket(model, sample):
+def test_a_request_may_have_a_lower_limit(replies, model, sample):
+    seed = next(i for i, reply in enumerate(replies) if reply.capped)
+    short, whole = sample(model, [Request(PROMPT, seed, max_tokens=3), Request(PROMPT, seed)], 1.0)
+    assert (short.tokens, short.capped) == (whole.tokens[:3], True)
+
+
+def test_ids_are_drawn_as_often_as_their_probabilities_say():
+    chances = np.zeros(600)  # Three blocks, of which the last is not full.
+    chances[[0, 255, 256, 599]] = 0.1, 0.2, 0.3, 0.4
+    keys = jax.random.split(jax.random.key(0), 4000)
+    drawn = jax.jit(jax.vmap(logprobs.draw, (0, None)))(keys, np.log(chances + 1e-38))
+    np.testing.assert_allclose(np.bincount(drawn, minlength=600) / 4000, chances, atol=0.03)
+
+
+@pytest.mark.parametrize("devices", [(1, 1), (2, 2)])
+def test_shared_prefixes_are_prefilled_once_and_change_nothing(
+    model, tokenizer, qwen_like, devices
+):
+    """With the CPU's own attention, over several passes, the last of which is trimmed."""
+    rng, mesh = np.random.default_rng(0), sharding.make_mesh(*devices)
+    stem = tuple(rng.integers(1, 200, 60).tolist())
+    prompts = [stem + tuple(rng.integers(1, 200, n).tolist()) for n in [0, 0, *range(3, 190, 8)]]
+    options = {"attention": "blocked", "row_tokens": 1024, "max_tokens": 6, "max_batch": 256}
+    sample = sampler_for(tokenizer, mesh, **options)
+    actor = sharding.for_sampling(models.load(qwen_like, mesh=mesh), mesh)
+    replies = sample(actor, [Request(p, i, max_tokens=1 + i % 6) for i, p in enumerate(prompts)], 1)
+
+    whole = [p + reply.tokens for p, reply in zip(prompts, replies, strict=True)]
+    logits = np.asarray(
+        jax.jit(type(model).__call__)(model, np.array([(s + (0,) * 256)[:256] for s in whole]))
+    )
+    for prompt, reply, row in zip(prompts, replies, logits, strict=True):
+        log_probs = special.log_softmax(row[len(prompt) - 1 :, : tokenizer.size], axis=1)
+        expected = log_probs[np.arange(len(reply.tokens)), reply.tokens]
+        np.testing.assert_allclose(reply.log_probs, expected, atol=1e-4)
+    saved = sample.work["tokens"] - sample.work["computed"]
+    assert (len(prompts) - 4) * len(stem) <= saved <= len(prompts) * len(stem)
+
+
+def test_after_one_full_batch_no_other_size_compiles(model, sample):
     rng, sample = np.random.default_rng(0), dataclasses.replace(sample, max_batch=4)
-    programs = (sampling.prefill, sampling.decode)
+    sample(model, [Request(PROMPT, 0)] * 4, 1.0)
+    programs = (decoding.prefill, decoding.allocate, decoding.store, decoding.decode)
     before = [program._cache_size() for program in programs]
     for _ in range(50):
         lengths = rng.integers(1, 65, rng.integers(1, 10))
-        sample(model, [Request((1,) * n, 0) for n in lengths], 1.0)
-    for program, size in zip(programs, before, strict=True):
-        assert program._cache_size() - size <= 3 * 2  # Batches of 1, 2 or 4; 32 or 64 tokens.
+        sample(model, [Request((1,) * n, 0) for n in lengths], rng.uniform(0.4, 1))
+    assert [program._cache_size() for program in programs] == before

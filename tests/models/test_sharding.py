@@ -1,13 +1,12 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors
 
 from stepcredit import models
-from stepcredit.models import sampler, sharding, weights
-from stepcredit.models.stopping import stop_automaton
+from stepcredit.models import decoding, sampler, sharding, weights
 from stepcredit.models.tokenizer import Tokenizer
+from tests.checkpoints import sampler_for
 
 
 @pytest.mark.parametrize(
@@ -57,10 +56,9 @@ def test_weights_are_read_one_shard_at_a_time(qwen_like, monkeypatch):
 
 def sample(folder, devices):
     mesh, tokenizer = sharding.make_mesh(*devices), Tokenizer(folder)
-    automaton = jnp.asarray(stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, []))
     model = sharding.for_sampling(models.load(folder, mesh=mesh), mesh)
     requests = [sampler.Request(tuple(range(1 + i // 2)), i) for i in range(7)]
-    draw = sampler.Sampler(mesh=mesh, automaton=automaton, max_tokens=6, max_batch=8)
+    draw = sampler_for(tokenizer, mesh, max_tokens=6, max_batch=8)
     return draw(model, requests, 1.0)
 
 
@@ -69,20 +67,20 @@ def sample(folder, devices):
     [((4, 1), (2, 2)), ((2, 2), (4, 1)), ((1, 4), (8, 2))],  # The last has 2 key-value heads.
 )
 def test_sharded_sampling_matches_one_device(qwen_like, devices, cache_shard, monkeypatch):
-    expected, decode, shards = sample(qwen_like, (1, 1)), sampler.decode, []
+    expected, decode, shards = sample(qwen_like, (1, 1)), decoding.decode, []
 
     def watched(model, prefilled, *args, **options):
         cache = prefilled.cache.keys
-        shards.append(cache.sharding.shard_shape(cache.shape)[1::2])  # Rows and heads.
+        shards.append(cache.sharding.shard_shape(cache.shape)[1:3])  # Rows and heads.
         mlp = model.layers.mlp.up_proj.weight[...]
         assert mlp.addressable_shards[0].data.size * devices[1] == mlp.size
         return decode(model, prefilled, *args, **options)
 
-    monkeypatch.setattr(sampler, "decode", watched)
+    monkeypatch.setattr(decoding, "decode", watched)
     for ours, theirs in zip(sample(qwen_like, devices), expected, strict=True):
         assert ours.tokens == theirs.tokens
         np.testing.assert_allclose(ours.log_probs, theirs.log_probs, atol=1e-5)
-    assert shards == [cache_shard]
+    assert shards[-1] == cache_shard
 
 
 def test_the_parameter_count_is_that_of_the_matrices(qwen_like):

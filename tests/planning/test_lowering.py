@@ -12,12 +12,13 @@ FORWARD = {"fwd"}
 KERNELS = {
     "gather": set(),
     "prefill": FORWARD,
-    "spread": set(),
+    "store": set(),
     "decode": set(),  # One query at a time needs no kernel.
     "fingerprints": FORWARD,
     "probes": FORWARD,
     "credit": set(),
     "rescore": FORWARD,
+    "reference": FORWARD,
     "gradient": {"fwd", "dq", "dkv"},
     "optimizer": set(),
 }
@@ -27,8 +28,9 @@ KERNELS = {
     ("recipe", "topology", "unused"),
     [
         ("alfworld_bipace.py:1.5b", "v5e-8", {"probes", "rescore"}),
+        ("visual_sokoban_gated_bepo.py", "v6e-8", {"fingerprints", "probes", "rescore"}),
         ("alfworld_bipace.py:7b", "v6e-16", {"probes", "rescore"}),
-        ("search_a2tgpo.py:7b", "v6e-16", {"fingerprints"}),
+        ("search_a2tgpo.py:7b", "v6e-16", {"fingerprints", "reference"}),
     ],
 )
 def test_every_program_lowers_for_tpu_with_splash(recipe, topology, unused):
@@ -37,6 +39,8 @@ def test_every_program_lowers_for_tpu_with_splash(recipe, topology, unused):
         text = phase.program.lower(lowering_platforms=("tpu",)).as_text()
         calls = [line for line in text.splitlines() if "@tpu_custom_call" in line]
         found[phase.name] = {re.search(r'"splash_m[hq]a_([a-z]+)', call)[1] for call in calls}
+        if phase.name in ("prefill", "reference", "gradient"):
+            assert ("x168x168x3xf32>" in text) == recipe.startswith("visual")
         if phase.name in ("gradient", "probes"):  # Logits exist for one chunk of columns at most.
             shapes = re.findall(rf"tensor<([\dx]+)x{run.arch.vocab_size}xf32>", text)
             most = run.config.compute.logit_chunk * run.mesh.shape["fsdp"]

@@ -16,16 +16,16 @@ from stepcredit.experiments.training import assembly, optimizer
 from stepcredit.experiments.training.batches import Example
 from stepcredit.experiments.training.trainer import Trainer
 from stepcredit.experiments.training.update import Learner
-from stepcredit.models import sampler, sharding, weights
+from stepcredit.models import decoding, sampler, sharding, weights
 
 FUNCTIONS = {
-    "gather": (sharding, "_gather"),
-    "prefill": (sampler, "prefill"),
-    "spread": (sampler, "spread"),
-    "decode": (sampler, "decode"),
+    "gather": (sharding, "gather"),
+    "prefill": (decoding, "prefill"),
+    "store": (decoding, "store"),
+    "decode": (decoding, "decode"),
     "fingerprints": (fingerprints, "states"),
     "probes": (Prober, "score"),
-    "rescore": (Learner, "log_probs"),
+    "reference": (Learner, "log_probs"),
     "gradient": (Learner, "accumulate"),
     "optimizer": (optimizer.AdamW, "step"),
 }
@@ -37,7 +37,6 @@ SETTINGS = {
     "credit.estimator": "tests.planning.test_programs:needs_everything",
     "credit.schedule_iterations": 1,
     "fingerprint.layer": 1,
-    "loss.rescore": True,
     "mesh.tensor": 2,
     "probe.lead_in": "a",
     "prompt.max_tokens": 40,
@@ -93,13 +92,16 @@ def test_each_program_is_planned_with_the_trainers_largest_arguments(qwen_like, 
     trainer = Trainer(plan, Method.from_config(config), None, qwen_like)
     spies = {}
     for name, (owner, attribute) in FUNCTIONS.items():
-        spies[name] = Spy(getattr(owner, attribute), runs=name in ("gather", "prefill", "spread"))
+        spies[name] = Spy(
+            getattr(owner, attribute), runs=name in ("gather", "prefill", "store", "reference")
+        )
         monkeypatch.setattr(owner, attribute, spies[name])
 
     arch, mesh = weights.read_architecture(qwen_like), trainer.mesh
     phases = [phase.name for phase in Run(config, arch, mesh).phases()]
     assert set(phases) == {*FUNCTIONS, "credit"}
 
+    monkeypatch.setattr(sampler.Sampler, "_rehearse", lambda *_: None)
     actor, learner = trainer.actor(), trainer.learner
     grads = optimizer.zeros_like(trainer.policy.weights, mesh)
     longest = config.prompt.max_tokens
@@ -110,7 +112,6 @@ def test_each_program_is_planned_with_the_trainers_largest_arguments(qwen_like, 
         lambda: trainer._embed(actor, ["x" * 5000]),
         lambda: trainer.prober.mean_log_probs(actor, [((1, 2), (3,))]),
         lambda: learner.update(trainer.policy, trainer.initial, [example], 0),
-        lambda: learner.gradient(trainer.policy.weights, trainer.initial, [example], grads),
         lambda: learner.adamw.step(trainer.policy, grads),
     ):
         with contextlib.suppress(SeenError):

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,9 +7,9 @@ from stepcredit.experiments.training import optimizer, policy
 from stepcredit.experiments.training.batches import Example
 from stepcredit.models import lora, sharding
 from stepcredit.models.logprobs import Distribution
-from stepcredit.models.sampler import Request, Sampler
-from stepcredit.models.stopping import stop_automaton
+from stepcredit.models.sampler import Request
 from stepcredit.models.tokenizer import Tokenizer
+from tests.checkpoints import sampler_for
 from tests.training.test_runs import results, train
 from tests.training.test_update import EXAMPLES, largest_difference, learner
 
@@ -63,8 +62,7 @@ def test_the_reference_is_the_base_and_the_gradient_follows_the_chain_rule(qwen_
 
 def test_sampler_and_trainer_agree_before_and_after_an_update(qwen_like):
     mesh, tokenizer, base = sharding.make_mesh(1), Tokenizer(qwen_like), models.load(qwen_like)
-    automaton = jnp.asarray(stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, []))
-    sample = Sampler(mesh=mesh, automaton=automaton, max_tokens=8, max_batch=16)
+    sample = sampler_for(tokenizer, mesh, max_tokens=8, max_batch=16)
     requests = [Request(tuple(range(1 + i)), i) for i in range(16)]
     learn = learner(distribution=Distribution(tokenizer.size, 1.3))
     state, divergences = optimizer.start(lora.create(base, 2, 6.0, jax.random.key(0)), mesh), []

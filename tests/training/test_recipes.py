@@ -91,7 +91,10 @@ def plan(request, make, monkeypatch):
 
 
 def test_there_is_a_file_for_each_pairing_and_no_other():
-    assert {path.stem for path in FOLDER.glob("[a-z]*_*.py")} == set(RECIPES)
+    assert {path.stem for path in FOLDER.glob("[a-z]*_*.py")} == {
+        *RECIPES,
+        "visual_sokoban_gated_bepo",
+    }
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -235,7 +238,7 @@ def test_random_play_fits_the_token_limits_of_the_cpu_size(env, plan, make, toke
     for seed, (task, head, horizon) in enumerate(starts):
         episode = Episode(task, seed, [game.reset(task), *map(game.step, head)][-1])
         while len(episode.steps) < horizon and episode.turn.outcome is None:
-            agent.act(None, [episode], 1.0)
+            agent.act("no model", [episode], 1.0)
             assert episode.error is None
             assert episode.steps[-1].dropped_turns == 0
             episode.turn = game.step(episode.steps[-1].command)

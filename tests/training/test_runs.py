@@ -23,6 +23,7 @@ from stepcredit.models import sharding
 
 TINY = f"--config={Path(__file__).with_name('tiny.py')}"
 RUN = Path(__file__).parents[2] / "experiments/run.py"
+SPEEDS = ("sampled_tokens_per_second", "update_tokens_per_second", "update_utilisation")
 
 
 def arguments(workdir, *settings):
@@ -38,7 +39,7 @@ def lines(path):
 
 
 def results(workdir):
-    timeless = lambda key: not key.startswith("time/") and key != "compiles"  # noqa: E731
+    timeless = lambda key: not key.startswith(("time/", "speed/")) and key != "compiles"  # noqa: E731
     return [
         {k: v for k, v in row.items() if timeless(k)} for row in lines(workdir / "metrics.jsonl")
     ]
@@ -83,7 +84,9 @@ def test_the_work_directory(finished):
             row
         )
         assert row["logprob_gap"] < 1e-4
-    assert rows[1]["compiles"] >= 0 == rows[3]["compiles"]
+        assert min(row[f"speed/{name}"] for name in SPEEDS) > 0
+        assert 0.3 < row["speed/update_shared"] < 1  # Every prompt begins with the same task.
+    assert rows[1]["compiles"] >= 0 == rows[3]["compiles"] == rows[4]["compiles"]
     assert rows[4]["train/kl"] > 0
     assert "Début: 你好" in (finished / "rollouts/000001-host0.jsonl").read_text(encoding="utf-8")
 
@@ -186,7 +189,7 @@ def test_every_config_key_is_read(tmp_path, monkeypatch):
         return get_item(section, key)
 
     monkeypatch.setattr(ConfigDict, "__getitem__", spy)
-    assert train(tmp_path, "iterations=2") == 0
+    assert train(tmp_path, "iterations=2", "warm_start.iterations=1") == 0
     config = base.get_config()
     unread = [
         key
@@ -238,6 +241,15 @@ def test_changed_data_is_refused(tmp_path, capsys):
     (tmp_path / "note").write_text(" now")
     assert train(tmp_path / "run", f"env.data_dir={tmp_path}") == 2
     assert "training tasks are no longer" in capsys.readouterr().err
+
+
+def test_chosen_iterations_are_profiled(copy):
+    assert cli.main(["train", *arguments(copy, "iterations=6"), "--profile=7"]) == 2
+    assert cli.main(["train", *arguments(copy, "iterations=6"), "--profile=6"]) == 0
+    (path,) = copy.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    names = [event.name for plane in planes for line in plane.lines for event in line.events]
+    assert [names.count(phase) for phase in ("collect", "credit", "update")] == [1, 1, 1]
 
 
 def test_a_finished_run_is_left_alone(copy, capsys):

@@ -18,9 +18,9 @@ from stepcredit.experiments.training.loss import Loss
 from stepcredit.experiments.training.update import Learner
 from stepcredit.models import packing, sharding
 from stepcredit.models.logprobs import Distribution
-from stepcredit.models.sampler import Reply, Request, Sampler
-from stepcredit.models.stopping import stop_automaton
+from stepcredit.models.sampler import Reply, Request
 from stepcredit.models.tokenizer import Tokenizer
+from tests.checkpoints import sampler_for
 
 VOCABULARY = 300
 LOSS = Loss(ratio="token", clip_low=0.2, clip_high=0.2, dual_clip=3.0, kl=0.1, entropy=0.01)
@@ -99,7 +99,7 @@ def plain_gradient(folder):
     [
         ((1, 1), {"rows": 1}),
         ((1, 1), {"rows": 4, "share_prefixes": False, "remat": False}),
-        ((1, 1), {"row_tokens": 256, "row_reads": 128, "logit_chunk": 128}),
+        ((1, 1), {"attention": "blocked", "row_tokens": 256, "row_reads": 128, "logit_chunk": 128}),
         ((4, 1), {}),
         ((2, 2), {}),
         ((1, 4), {}),
@@ -131,7 +131,8 @@ def test_an_empty_micro_batch_adds_nothing(qwen_like):
     (batch,) = micro_batches(EXAMPLES[:1], packing.Layout(rows=2, row_tokens=48, row_reads=16))
     mesh = sharding.make_mesh(1)
     empty = sharding.shard_rows(jax.tree.map(lambda x: x[1:], batch), mesh)
-    grads, terms = learner().accumulate(model, model, *empty, optimizer.zeros_like(model, mesh))
+    reference, zeros = empty[1].old_log_probs, optimizer.zeros_like(model, mesh)
+    grads, terms = learner().accumulate(model, model, *empty, reference, zeros)
     assert optax.tree.norm((grads, terms)) == 0
 
 
@@ -154,8 +155,7 @@ def test_each_advantage_lands_on_its_own_tokens():
 )
 def test_sampler_and_trainer_agree_before_and_after_an_update(qwen_like, temperature, constrained):
     mesh, tokenizer = sharding.make_mesh(1), Tokenizer(qwen_like)
-    automaton = jnp.asarray(stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, []))
-    sample = Sampler(mesh=mesh, automaton=automaton, max_tokens=8, max_batch=16)
+    sample = sampler_for(tokenizer, mesh, max_tokens=8, max_batch=16)
     actions = ("go to sink", "go to sofa", "go", "take pen")
     choices = tuple(tokenizer.encode(a) + tokenizer.stop_ids[1:] for a in actions)
     requests = [
@@ -183,8 +183,7 @@ def test_a_rate_of_one_millionth_moves_the_weights_under_bfloat16(qwen_like):
 
 def test_rescoring_keeps_bfloat16s_rounding_out_of_a_narrow_clip(qwen_like):
     mesh, tokenizer = sharding.make_mesh(2), Tokenizer(qwen_like)
-    automaton = jnp.asarray(stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, []))
-    sample = Sampler(mesh=mesh, automaton=automaton, max_tokens=8, max_batch=16)
+    sample = sampler_for(tokenizer, mesh, max_tokens=8, max_batch=16)
     requests = [Request(tuple(range(1 + i)), i) for i in range(16)]
     # The sampler's rounding differs from the trainer's, as it does on an accelerator.
     replies = sample(models.load(qwen_like, mesh=mesh), requests, 1.0)
@@ -253,7 +252,7 @@ def test_qwens_vocabulary_makes_no_array_of_all_logits(qwen_like):
     arch = dataclasses.replace(models.load(qwen_like).architecture, vocab_size=151_936)
     model = jax.eval_shape(lambda: models.Decoder(arch, nnx.Rngs(0)))
     (batch,) = micro_batches(EXAMPLES, packing.Layout(rows=2, row_tokens=1024, row_reads=512))
-    program = Learner.accumulate.lower(learner(logit_chunk=16), model, model, *batch, model)
+    program = Learner.accumulate.lower(learner(logit_chunk=16), model, None, *batch, None, model)
     shapes = re.findall(r"tensor<([\dx]*151936[\dx]*)x[a-z]", program.as_text())
     largest = max(np.prod([int(n) for n in shape.split("x")]) for shape in shapes)
     assert largest == 2 * 16 * 151_936  # A chunk of each row, out of 2 x 512.

@@ -20,11 +20,15 @@ _MODELS = {
 }
 
 
-def get_config(size: str, offered: Sequence[str]) -> ConfigDict:
-    """The base config with the model of `size`, which must be one of those `offered`."""
+def check(size: str, offered: Sequence[str]) -> None:
     if size not in offered:
         choices = f"{', '.join(offered[:-1])} or {offered[-1]}"
         raise ValueError(f"this recipe has no size {size!r}; choose {choices}")
+
+
+def get_config(size: str, offered: Sequence[str]) -> ConfigDict:
+    """The base config with the model of `size`, which must be one of those `offered`."""
+    check(size, offered)
     config = base.get_config()
     config.model.path, config.fingerprint.layer, radius = _MODELS[size]
     base.set_credit(config, radius=radius)

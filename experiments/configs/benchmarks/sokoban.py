@@ -1,7 +1,7 @@
 """Sokoban on 6×6 boards with one box, as text.
 
-The published runs show the board as an image to Qwen2.5-VL-3B-Instruct, on easier levels. Ours
-give text to the language model of that size, so their scores do not compare.
+The published runs show pictures, as `visual_sokoban_gated_bepo` does. These give text to the
+language model of that size, on harder levels, so their scores do not compare.
 """
 
 from ml_collections import ConfigDict

@@ -1,0 +1,100 @@
+"""The workload on the trainer's own parts."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from stepcredit import envs
+from stepcredit.experiments.benchmarks.passes import workload
+from stepcredit.experiments.benchmarks.passes.workload import Result, Sample
+from stepcredit.experiments.play.episodes import Episode, Step, to_records
+from stepcredit.experiments.play.prompts import Prompter
+from stepcredit.experiments.runtime import throughput
+from stepcredit.experiments.runtime.meter import Meter
+from stepcredit.experiments.signals.advantages import Method
+from stepcredit.experiments.training import assembly, optimizer, policy
+from stepcredit.experiments.training.trainer import Trainer
+from stepcredit.models.sampler import Request
+
+
+def run(config: ConfigDict, folder: Path, samples: list[Sample]) -> tuple[Result, list[Sample]]:
+    """Also gives the samples back, with their prompts' ids, their replies and their advantages."""
+    with Meter() as meter:
+        trainer = _trainer(config, folder)
+        for sample in samples:
+            sample.prompt = trainer.arena.agent.tokenizer.chat(sample.message)
+        # The warm-up meets every shape, but with short replies and a single row to learn from.
+        requests = [Request(sample.prompt, 0, max_tokens=2) for sample in samples]
+        trainer.arena.agent.sampler(trainer.actor(), requests, config.rollout.temperature)
+        first = dataclasses.replace(samples[0], reply_length=2)
+        _iterate(
+            trainer, [dataclasses.replace(first, observation=s.observation) for s in samples], meter
+        )
+        del trainer.policy
+        weights, _ = policy.start(config, folder, trainer.mesh, reference=False)
+        trainer.policy = jax.block_until_ready(optimizer.start(weights, trainer.mesh))
+
+        rates = [throughput.matmul_rate(trainer.mesh, config.model.dtype, repeats=50)]
+        meter.read()
+        trainer.forget_work()
+        metrics = _iterate(trainer, samples, meter)
+        seconds = dict(meter.seconds)
+        if compiles := meter.read()["compiles"]:
+            raise RuntimeError(f"{compiles} programs compiled after the warm-up")
+    rates.append(throughput.matmul_rate(trainer.mesh, config.model.dtype, repeats=50))
+
+    flops = throughput.update_flops(trainer.policy.weights.architecture, trainer.learner.work)
+    speed = {
+        "matmul_rate": max(rates),
+        "update_flops": flops,
+        "prefill_shared": throughput.shared_share(trainer.arena.agent.sampler.work),
+        "update_shared": throughput.shared_share(trainer.learner.work),
+    }
+    on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    peak = on_device or workload.peak_host_bytes()
+    loss, norm = metrics["train/loss"], metrics["train/grad_norm"]
+    return Result(seconds, meter.compile_seconds, peak, loss, norm, speed), samples
+
+
+def _trainer(config: ConfigDict, folder: Path) -> Trainer:
+    plan = assembly.Plan(config, Prompter(**config.prompt, constrained=False), (), (), False)
+    no_pool: Any = None
+    trainer = Trainer(plan, Method.from_config(config), no_pool, folder)
+    assert trainer.initial is not None
+    trainer.initial.norm.weight[...] *= workload.REFERENCE_SCALE
+    agent = trainer.arena.agent
+    # Nothing stops a reply before its forced length.
+    endless = dataclasses.replace(agent.sampler, automaton=jnp.zeros_like(agent.sampler.automaton))
+    agent = dataclasses.replace(agent, sampler=endless)
+    trainer.arena = dataclasses.replace(trainer.arena, agent=agent)
+    return trainer
+
+
+def _iterate(trainer: Trainer, samples: Sequence[Sample], meter: Meter) -> dict[str, float]:
+    """The training loop's phases, with each sample as an episode of one step."""
+    requests = [Request(s.prompt, i, max_tokens=s.reply_length) for i, s in enumerate(samples)]
+    with meter.phase("generation"):
+        actor = trainer.actor()
+        replies = trainer.arena.agent.sampler(actor, requests, trainer.config.rollout.temperature)
+    groups: dict[int, list[Episode]] = {}
+    for s, request, reply in zip(samples, requests, replies, strict=True):
+        seen = envs.Turn(s.observation)
+        step = Step(seen, s.message, 0, request, reply, "", s.action, s.action, True, s.reward)
+        episode = Episode(envs.Task("", ""), 0, steps=[step], outcome=envs.Outcome.TRUNCATED)
+        groups.setdefault(s.group, []).append(episode)
+    with meter.phase("fingerprints"):  # With the clustering, and the rest of the credit.
+        records, steps = to_records(list(groups.values()), 1)
+        fingerprints = trainer.annotate(actor, list(groups.values()), records, steps)
+        result, _ = trainer.method.assign(records, fingerprints, 1)
+    del actor
+    with meter.phase("update"):
+        metrics = trainer.update(records, steps, result, 1, meter)
+        jax.block_until_ready(trainer.policy)
+    for sample, reply, record in zip(samples, replies, records, strict=True):
+        sample.reply, sample.advantage = reply.tokens, record["advantage"]
+    return metrics

@@ -1,0 +1,87 @@
+"""The parts that the decoder and the vision tower share.
+
+Weights keep their Hugging Face names and [out, in] layout. Layers flatten their input to a
+matrix: with more axes, XLA on a CPU takes several times as long over the weights' gradients.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from stepcredit.models.arithmetic import contract
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def keeping_products(function: Function) -> Function:
+    """The backward pass keeps only matrix products' results, and redoes the cheap work between."""
+    policy = jax.checkpoint_policies.dots_saveable
+    light: Any = jax.checkpoint(function, policy=policy, prevent_cse=False)
+    return functools.wraps(function)(light)  # type: ignore[return-value]
+
+
+class Adapter(nnx.Module):
+    """A low-rank change, scale · B·A, to a weight of `shape`. B starts at 0."""
+
+    def __init__(self, shape: tuple[int, ...], rank: int, scale: float, rngs: nnx.Rngs) -> None:
+        *stack, outputs, inputs = shape
+        start = jax.random.uniform(rngs(), (*stack, rank, inputs), minval=-1) * inputs**-0.5
+        self.lora_a = nnx.Param(start)
+        self.lora_b = nnx.Param(jnp.zeros((*stack, outputs, rank)))
+        self.scale = scale
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        low = contract("...i,ri->...r", x, self.lora_a[...])
+        return contract("...r,or->...o", low * self.scale, self.lora_b[...])
+
+    def change(self) -> jax.Array:
+        return self.scale * contract("...or,...ri->...oi", self.lora_b[...], self.lora_a[...])
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, *, bias: bool = False) -> None:
+        self.weight = nnx.Param(jax.random.normal(rngs(), (outputs, inputs)) * inputs**-0.5)
+        self.bias = nnx.data(nnx.Param(jnp.zeros(outputs)) if bias else None)
+        self.adapter: Adapter | None = nnx.data(None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        flat = x.reshape(-1, x.shape[-1])
+        y = contract("ti,oi->to", flat, self.weight[...])
+        if self.adapter is not None:
+            y += self.adapter(flat)
+        if self.bias is not None:
+            y += self.bias[...]
+        return y.reshape(*x.shape[:-1], -1)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight = nnx.Param(jnp.ones(width))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        # Heads stay an axis of their own, because they may be split over devices.
+        wide = (x.reshape(-1, *x.shape[2:]) if x.ndim > 2 else x).astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + self.eps)
+        return (unit.astype(x.dtype) * self.weight[...]).reshape(x.shape)
+
+
+class MLP(nnx.Module):
+    def __init__(self, width: int, inner: int, rngs: nnx.Rngs, *, bias: bool) -> None:
+        self.gate_proj = Linear(width, inner, rngs, bias=bias)
+        self.up_proj = Linear(width, inner, rngs, bias=bias)
+        self.down_proj = Linear(inner, width, rngs, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    """Rotary positions: turns channels i and i + width / 2 of each head by angles[..., i]."""
+    a, b = jnp.split(x, 2, axis=-1)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -1,0 +1,169 @@
+"""Pictures as tokens.
+
+A picture's tokens are `Patch`es: ids that no text has, made from its pixels, which know the picture
+that they come from. So a prompt with pictures is still a tuple of ids. It can be joined, sorted and
+compared like any other, and two prompts share a prefix only as far as their pictures are equal.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+from PIL import Image
+
+from stepcredit.models.architecture import Vision
+from stepcredit.models.weights import read_json
+
+Pixels = npt.NDArray[np.uint8]
+
+_FIRST_PATCH = 2**32  # Above the ids of any vocabulary.
+# Where a checkpoint does not say, these are what transformers assumes.
+_AREAS = (56 * 56, 28 * 28 * 1280)
+_MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """An RGB image that can be a key: those with the same pixels are equal."""
+
+    height: int
+    width: int
+    content: bytes = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, image: Any) -> Self:
+        """Takes a PIL image, or a uint8 array [height, width, 3]."""
+        pixels = np.asarray(image.convert("RGB") if isinstance(image, Image.Image) else image)
+        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+            raise ValueError(
+                "a turn's image must be a PIL image or a uint8 array [height, width, 3], "
+                f"not {pixels.dtype}{list(pixels.shape)}"
+            )
+        return cls(pixels.shape[0], pixels.shape[1], pixels.tobytes())
+
+    @property
+    def pixels(self) -> Pixels:
+        return np.frombuffer(self.content, np.uint8).reshape(self.height, self.width, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Processor:
+    """A checkpoint's way of resizing and normalising pictures."""
+
+    shape: Vision
+    areas: tuple[int, int] = _AREAS  # The fewest and the most pixels.
+    mean: tuple[float, ...] = _MEAN
+    std: tuple[float, ...] = _STD
+
+    @classmethod
+    def read(cls, folder: Path, shape: Vision) -> Self:
+        alone, joint = folder / "preprocessor_config.json", folder / "processor_config.json"
+        nested = read_json(joint).get("image_processor") if joint.exists() else None
+        settings = nested or read_json(alone)
+        _refuse_unusual(settings, shape, folder)
+        size = settings.get("size") or {}
+        fewest = settings.get("min_pixels") or size.get("shortest_edge") or _AREAS[0]
+        most = settings.get("max_pixels") or size.get("longest_edge") or _AREAS[1]
+        mean, std = settings.get("image_mean") or _MEAN, settings.get("image_std") or _STD
+        return cls(shape, (fewest, most), tuple(mean), tuple(std))
+
+    def grid(self, picture: Picture) -> tuple[int, int]:
+        """Its rows and columns of tokens: the nearest to its own size within `areas`."""
+        sides, side = (picture.height, picture.width), self.shape.token_pixels
+        (fewest, most), area = self.areas, math.prod(sides)
+        grid = [round(n / side) for n in sides]
+        if math.prod(grid) * side**2 > most:
+            grid = [max(1, math.floor(n / math.sqrt(area / most) / side)) for n in sides]
+        elif math.prod(grid) * side**2 < fewest:
+            grid = [math.ceil(n * math.sqrt(fewest / area) / side) for n in sides]
+        return grid[0], grid[1]
+
+    def values(self, picture: Picture) -> npt.NDArray[np.float32]:
+        """What the vision tower takes: [height, width, 3], resized and normalised."""
+        height, width = (n * self.shape.token_pixels for n in self.grid(picture))
+        resized = Image.fromarray(picture.pixels).resize((width, height), Image.Resampling.BICUBIC)
+        return np.asarray((np.asarray(resized) / 255 - self.mean) / self.std, np.float32)
+
+    def tokens(self, picture: Picture) -> tuple[int, ...]:
+        """The ids that stand for a picture in a prompt."""
+        return _tokens(Prepared(picture, self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A picture, and the processor that it is seen through."""
+
+    picture: Picture
+    processor: Processor
+
+    @functools.cached_property
+    def grid(self) -> tuple[int, int]:
+        return self.processor.grid(self.picture)
+
+    def values(self) -> npt.NDArray[np.float32]:
+        return _values(self)
+
+
+class Patch(int):
+    """The id of the token at `place`, counted row by row, of a picture."""
+
+    source: Prepared
+    place: int
+
+
+def has_pictures(ids: tuple[int, ...]) -> bool:
+    return max(ids) >= _FIRST_PATCH
+
+
+def positions(ids: tuple[int, ...]) -> npt.NDArray[np.int32]:
+    """Rotary positions [tokens, 3]: in time, down and across.
+
+    Text counts on along all three. A picture stands at one time, with its rows and columns counted
+    from there, and the text after it goes on from beyond the largest of them.
+    """
+    advance, offset = np.ones(len(ids), np.int32), np.zeros((len(ids), 3), np.int32)
+    for i, token in enumerate(ids):
+        if isinstance(token, Patch):
+            rows, columns = token.source.grid
+            offset[i, 1:] = divmod(token.place, columns)
+            advance[i] = max(rows, columns) if token.place == rows * columns - 1 else 0
+    return (np.cumsum(advance, dtype=np.int32) - advance)[:, None] + offset
+
+
+def next_position(ids: tuple[int, ...]) -> int:
+    """The position of text that follows these ids."""
+    return int(positions((*ids, 0))[-1, 0]) if has_pictures(ids) else len(ids)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tokens(source: Prepared) -> tuple[int, ...]:
+    picture, shape = source.picture, source.processor.shape
+    digest = hashlib.sha256(f"{picture.height}x{picture.width}".encode() + picture.content).digest()
+    first = (int.from_bytes(digest) + 1) * _FIRST_PATCH
+    patches = [Patch(first + place) for place in range(math.prod(source.grid))]
+    for place, patch in enumerate(patches):
+        patch.source, patch.place = source, place
+    return (shape.start_id, *patches, shape.end_id)
+
+
+@functools.lru_cache(maxsize=1024)
+def _values(source: Prepared) -> npt.NDArray[np.float32]:
+    return source.processor.values(source.picture)
+
+
+def _refuse_unusual(settings: Mapping[str, Any], shape: Vision, folder: Path) -> None:
+    usual = dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True) | {
+        "resample": Image.Resampling.BICUBIC.value,
+        "rescale_factor": 1 / 255,
+        "patch_size": shape.patch,
+        "merge_size": shape.merge,
+    }
+    for key, value in usual.items():
+        if not math.isclose(settings.get(key, value), value):
+            raise ValueError(f"the image processor in {folder} must have {key}={value}")
