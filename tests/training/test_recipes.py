@@ -33,6 +33,7 @@ PAPERS = {
     "search": "a2tgpo igpo",
 }
 RECIPES = [f"{env}_{name}" for env in PAPERS for name in [*PAPERS[env].split(), "grpo", "gigpo"]]
+OTHERS = ["visual_sokoban_gated_bepo", "alfworld_scratch", "sokoban_smollm2"]
 FOLDER = Path(configs.__file__).parent
 DATA = {"alfworld": "alfworld/mini", "webshop": "webshop", "search": "search_qa"}
 EXTRAS = {"webshop": "bm25s", "search": "bm25s", "scienceworld": "py4j", "textcraft": "textcraft"}
@@ -255,3 +256,18 @@ def test_a_prompt_begins_with_what_is_constant(env):
         ["TASK"] if env == "search" else ["TASK", "SEEN", "NOW", "ACT"][: 4 - unlisted]
     )
     assert "<think>" in text.partition("SEEN")[0]
+
+
+@pytest.mark.parametrize("spec", [*OTHERS, "visual_sokoban_gated_bepo:cpu"])
+def test_the_other_configs_pass_their_start_up_checks(spec, plan):
+    assert plan(read(spec)).train_tasks
+
+
+def test_visual_sokoban_is_the_published_recipe():
+    visual, text = values("visual_sokoban_gated_bepo"), values("sokoban_gated_bepo")
+    assert {key: value for key, value in visual.items() if text.get(key) != value} == {
+        "model.path": "Qwen/Qwen2.5-VL-3B-Instruct",
+        "prompt.history": 0,
+        "env.options.cell_pixels": 28,
+        "env.options.min_moves": 1,
+    }
