@@ -67,7 +67,7 @@ def one_token(q: Array, keys: Array, values: Array, ends: Array, layer: Array, a
 
 
 def _scaled(q: Array) -> Array:
-    return (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
+    return jnp.asarray(q.astype(jnp.float32) * q.shape[-1] ** -0.5, q.dtype)
 
 
 def _over(seen: Array, fold: Callable[[Array, Carry], Carry], start: Carry) -> Carry:

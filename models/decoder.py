@@ -5,6 +5,7 @@ with depth. The model computes in the dtype of its weights, except for norms, so
 which are float32.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -85,7 +86,7 @@ class Decoder(nnx.Module):
             None if arch.tied_head else Linear(arch.width, arch.vocab_size, rngs)
         )
         self.visual: VisionTower | None = nnx.data(
-            arch.vision and VisionTower(arch.vision, arch.width, rngs)
+            VisionTower(arch.vision, arch.width, rngs) if arch.vision else None
         )
 
     def __call__(self, ids: ArrayLike) -> jax.Array:
@@ -149,10 +150,10 @@ class Decoder(nnx.Module):
         def block(x: jax.Array, weights: Block) -> tuple[jax.Array, tuple[Any, Cache | None]]:
             q, k, v = keeping_products(Block.ask)(weights, x, angles)
             mixed = attention(q, k, v, ends, placement)
-            absorb = keeping_products(lambda *args: Block.absorb(*args, placement=placement))
+            absorb = keeping_products(functools.partial(Block.absorb, placement=placement))
             return absorb(weights, x, mixed), (tapped(x), Cache.of(k, v) if cache else None)
 
-        step = jax.checkpoint(block, prevent_cse=False) if remat else block
+        step: Any = jax.checkpoint(block, prevent_cse=False) if remat else block
         if depth in (None, layers):
             x, (taps, kept) = jax.lax.scan(step, x, self.layers)
             x = self.norm(x)

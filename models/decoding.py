@@ -72,13 +72,15 @@ def prefill(
     return Prefilled(out.cache, out.hidden).placed(placement), states
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "length", "placement"), keep_unused=True)
-def allocate(like: Prefilled, batch: int, length: int, placement: Placement) -> Prefilled:
-    """An empty batch, with room for `length` tokens in each row."""
-    layers, _, heads, _, width = like.cache.keys.shape
-    keys = jnp.zeros((layers, batch, heads, length, width), like.hidden.dtype)
-    hidden = jnp.zeros((batch, like.hidden.shape[-1]), like.hidden.dtype)
-    return Prefilled(Cache(keys, keys), hidden).placed(placement)
+def outline(model: Decoder, size: int, length: int, mesh: Any) -> Prefilled:
+    """The shapes and shardings of a batch with room for `length` tokens in each row."""
+    arch, dtype = model.architecture, model.norm.weight.dtype
+
+    def array(axes: sharding.Axes, *shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.layout(shape, axes, mesh))
+
+    keys = array(sharding.CACHE, arch.layers, size, arch.kv_heads, length, arch.head_width)
+    return Prefilled(Cache(keys, keys), array(sharding.ROWS, size, arch.width))
 
 
 @functools.partial(jax.jit, static_argnames="placement", donate_argnames="batch")

@@ -4,9 +4,8 @@ Weights keep their Hugging Face names and [out, in] layout. Layers flatten their
 matrix: with more axes, XLA on a CPU takes several times as long over the weights' gradients.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def keeping_products(function: Function) -> Function:
     """The backward pass keeps only matrix products' results, and redoes the cheap work between."""
     policy = jax.checkpoint_policies.dots_saveable
-    light: Any = jax.checkpoint(function, policy=policy, prevent_cse=False)
-    return functools.wraps(function)(light)  # type: ignore[return-value]
+    return cast(Function, jax.checkpoint(function, policy=policy, prevent_cse=False))
 
 
 class Adapter(nnx.Module):

@@ -53,7 +53,8 @@ def _unfused(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _chosen_and_entropy(scores: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _chosen_and_entropy(scores: jax.Array, tokens: jax.Array) -> Any:
+    """Its slopes are written out below, so that the backward pass is one sweep over the scores."""
     return _with_log_probs(scores, tokens)[0]
 
 

@@ -4,11 +4,13 @@ Sorted sequences walk their prefix tree depth first, which is the layout that `a
 """
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
@@ -63,12 +65,21 @@ class Rows(NamedTuple):
         ids, positions, ends = (part[:, :kept] for part in self[:3])
         return self._replace(ids=ids, positions=positions, ends=ends)
 
-    def work(self) -> Counter[str]:
-        """The `computed` tokens, the query-key `pairs` and the `reads`, without padding."""
-        used, column = self.reads != NO_READ, np.arange(self.ids.shape[1])
-        real = column <= np.max(self.columns, axis=1, where=used, initial=-1, keepdims=True)
-        pairs = np.sum(self.ends - column, where=real)
-        return Counter(computed=int(real.sum()), pairs=int(pairs), reads=int(used.sum()))
+    def computed(self) -> int:
+        """How many of the tokens are not padding."""
+        lasts = np.max(self.columns, axis=1, where=self.reads != NO_READ, initial=-1)
+        return int(np.sum(lasts + 1))
+
+
+def work(sequences: Sequence[Ids]) -> Counter[str]:
+    """Their `tokens`, and the `distinct` tokens and query-key `pairs` of their prefix tree."""
+    ordered = sorted(sequences)
+    lengths = np.array([len(sequence) for sequence in ordered])
+    shared = np.array([0, *itertools.starmap(shared_length, itertools.pairwise(ordered))])
+    pairs = (lengths * (lengths + 1) - shared * (shared + 1)).sum() // 2
+    return Counter(
+        tokens=int(lengths.sum()), distinct=int((lengths - shared).sum()), pairs=int(pairs)
+    )
 
 
 def shared_length(a: Ids, b: Ids) -> int:
@@ -179,7 +190,7 @@ def _sources(batch: Sequence[_Row]) -> list[pictures.Prepared]:
 
 def _stack(batch: Sequence[_Row], tables: Sequence[tuple[pictures.Prepared, int]]) -> Rows:
     """Joins rows. For each size of picture, `tables` has an example and the count to make."""
-    rows = Rows(*map(np.stack, zip(*(row.arrays[:-1] for row in batch), strict=True)))
+    rows: Rows = jax.tree.map(lambda *parts: np.stack(parts), *(row.arrays for row in batch))
     sources, first_of, first, values = _sources(batch), {}, 0, []
     for example, count in tables:
         values.append(table := np.zeros((count, *example.values().shape), np.float32))

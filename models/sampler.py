@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
@@ -74,6 +75,8 @@ class Sampler:
         max_tokens: The longest reply.
         max_batch: The most requests that are decoded together.
         layers: The hidden states that each reply carries.
+        rehearse: Whether a new shape brings the smaller batches with it, so that decoding never
+            stalls a run later, when its episodes have grown shorter.
         work: Counts the prompts' `tokens`, those `computed`, and the tokens `sampled`.
     """
 
@@ -83,6 +86,7 @@ class Sampler:
     max_tokens: int
     max_batch: int
     layers: tuple[int, ...] = ()
+    rehearse: bool = False
     work: Counter[str] = dataclasses.field(default_factory=Counter, init=False)
     _compiled: set[tuple[Shape, bool]] = dataclasses.field(default_factory=set, init=False)
 
@@ -105,8 +109,10 @@ class Sampler:
     def shape(self, requests: int, longest: int, choices: int) -> Shape:
         """The shape that holds this many requests, with such a prompt and so many choices."""
         devices = self.placement.mesh.shape["fsdp"]
-        size = bucket(requests, devices * max(1, self.max_batch // (8 * devices)))
-        return Shape(size, bucket(longest, 64), choices and bucket(choices, 16))
+        size = bucket(requests, devices * -(-self.max_batch // (8 * devices)))
+        # Spare choices cost little, and each size multiplies the programs to compile.
+        room = choices and bucket(choices, 16 if choices <= 16 else 128)
+        return Shape(size, bucket(longest, 64), room)
 
     def _batch(
         self, model: Decoder, requests: Sequence[Request], temperature: float
@@ -126,12 +132,13 @@ class Sampler:
             on_devices = sharding.shard_rows(rows, mesh)
             packed, read = decoding.prefill(model, on_devices, self.layers, self.placement)
             if batch is None:
-                self._rehearse(model, packed, shape, temperature)
-                batch = self._allocate(packed, shape)
+                if self.rehearse:
+                    self._rehearse(model, packed, shape, temperature)
+                batch = self._allocate(model, shape)
             batch = self._store(batch, packed, _moves(rows, slots, shape, len(shares)))
             if self.layers:
                 rows.unpack(sharding.to_host(read), into=states)
-            self.work["computed"] += rows.work()["computed"]
+            self.work["computed"] += rows.computed()
         del packed, read
         assert batch is not None
         orders = self.orders(dict(zip(slots, requests, strict=True)), shape)
@@ -147,18 +154,21 @@ class Sampler:
     def _rehearse(
         self, model: Decoder, packed: decoding.Prefilled, shape: Shape, temperature: float
     ) -> None:
-        """Compiles the smaller batches too, so that none stalls a run once its episodes shorten."""
+        """Runs the smaller batches with nothing to do, which compiles them."""
         smaller = {self.shape(shape.size >> n, 1, 0).size for n in (1, 2, 3)} - {shape.size}
         for size in sorted(smaller):
             if ((idle := shape._replace(size=size)), temperature == 0) not in self._compiled:
                 self._compiled.add((idle, temperature == 0))
-                batch = self._store(self._allocate(packed, idle), packed, no_moves(idle))
+                batch = self._store(self._allocate(model, idle), packed, no_moves(idle))
                 self._decode(model, batch, self.orders({}, idle), temperature)
 
-    def _allocate(self, like: decoding.Prefilled, shape: Shape) -> decoding.Prefilled:
+    def _allocate(self, model: Decoder, shape: Shape) -> decoding.Prefilled:
         length = shape.prompt_width + self.max_tokens
-        batch: decoding.Prefilled = decoding.allocate(like, shape.size, length, self.placement)
-        return batch
+        like = decoding.outline(model, shape.size, length, self.placement.mesh)
+        empty: decoding.Prefilled = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), like
+        )
+        return empty
 
     def _store(
         self, batch: decoding.Prefilled, packed: decoding.Prefilled, moves: decoding.Moves

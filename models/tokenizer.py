@@ -45,7 +45,7 @@ class Tokenizer:
         self.size: int = max(self._plain.get_vocab().values()) + 1
         self.stop_ids = _stop_ids(folder, self._full.eos_token_id)
         vision = read_architecture(folder).vision
-        self.processor = vision and Processor.read(folder, vision)
+        self.processor = Processor.read(folder, vision) if vision else None
         self.encode = functools.lru_cache(maxsize=4096)(self._encode)
         self.chat = functools.lru_cache(maxsize=4096)(self._chat)
 

@@ -61,10 +61,10 @@ class _Merger(nnx.Module):
         self.joined = joined = shape.width * shape.merge**2
         self.ln_q = RMSNorm(shape.width, _NORM_EPS)
         first, second = (Linear(joined, size, rngs, bias=True) for size in (joined, outputs))
-        self.mlp = nnx.List([first, None, second])  # Checkpoints count the activation as layer 1.
+        self.mlp = nnx.Dict({"0": first, "2": second})  # Checkpoints count the activation as 1.
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        first, _, second = self.mlp
+        first, second = self.mlp["0"], self.mlp["2"]
         joined = self.ln_q(x).reshape(len(x), -1, self.joined)
         merged: jax.Array = second(jax.nn.gelu(first(joined), approximate=False))
         return merged
@@ -98,8 +98,9 @@ class VisionTower(nnx.Module):
             return placement.split(weights(x, angles, sees_all | same_window), sharding.ROWS), None
 
         x = placement.split(self.patch_embed["proj"](patches(pixels, shape)), sharding.ROWS)
-        layers = (self.blocks, np.isin(np.arange(shape.layers), shape.global_layers))
-        x, _ = jax.lax.scan(jax.checkpoint(block, prevent_cse=False) if remat else block, x, layers)
+        layers = (self.blocks, jnp.array([i in shape.global_layers for i in range(shape.layers)]))
+        step: Any = jax.checkpoint(block, prevent_cse=False) if remat else block
+        x, _ = jax.lax.scan(step, x, layers)
         return self.merger(x)
 
 

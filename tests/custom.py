@@ -69,6 +69,11 @@ class Misled(Unsolved):
         return ["wait"]
 
 
+class Doomed(Unsolved):
+    def solve(self, task):
+        return ["lose"]
+
+
 def centred_return(rollouts, *, gamma=0.5):
     from stepcredit import credit
 

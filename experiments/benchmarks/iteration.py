@@ -25,7 +25,7 @@ from stepcredit.experiments.benchmarks.passes.workload import Result
 from stepcredit.experiments.settings import checks, loading
 
 _PHASES = ("generation", "old log-probabilities", "reference", "fingerprints", "update")
-_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
+_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
 
 
 def make_config(groups: int, overrides: Sequence[str]) -> ConfigDict:
@@ -37,6 +37,7 @@ def make_config(groups: int, overrides: Sequence[str]) -> ConfigDict:
     config.credit.bipace.radius = small.credit.bipace.radius
     config.rollout.update(groups=groups, reply_tokens=workload.REPLY_TOKENS[1])
     config.prompt.max_tokens = 1024
+    config.mesh.update(fsdp=1, tensor=1)
     steps = groups * config.rollout.group_size
     config.optimizer.minibatch = steps
     config.compute.update(sample_batch=steps, remat=False)
@@ -61,6 +62,7 @@ def report(ours: Result, theirs: Result) -> dict[str, float]:
     """Prints the table, and returns the figures."""
     print("| | stepcredit | PyTorch | Ratio |\n|---|---|---|---|")
     times = {phase: [side.seconds.get(phase, 0.0) for side in (ours, theirs)] for phase in _PHASES}
+    times["old log-probabilities"][0] = ours.seconds.get("rescore", 0.0)
     times["iteration"] = total, baseline = [sum(side.seconds.values()) for side in (ours, theirs)]
     for phase, (a, b) in times.items():
         print(f"| {phase} | {a:.1f} s | {b:.1f} s | {f'{b / a:.2f}' if a else ''} |")
@@ -91,13 +93,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--baseline-batches",
         type=int,
         nargs=2,
-        default=(16, 2),
         metavar=("GENERATE", "SCORE"),
-        help="PyTorch's batch sizes; the defaults were its fastest on two cores",
+        help="PyTorch's batch sizes; default: its fastest on two cores, or larger on a GPU",
     )
     options, overrides = parser.parse_known_args(argv)
     try:
-        if min(options.groups, *options.baseline_batches) < 1:
+        if min(options.groups, *(options.baseline_batches or [1])) < 1:
             raise ValueError("--groups and --baseline-batches must be at least 1")
         if not importlib.util.find_spec("torch"):
             raise ValueError("the baseline needs PyTorch; install the `parity` extra")
@@ -108,9 +109,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         parser.exit(2, f"error: {error}\n")
     theirs = _apart("baseline", config, folder, samples, options.baseline_batches)
+    if ours.device != theirs.device:
+        parser.exit(2, f"error: JAX ran on {ours.device}, but PyTorch on {theirs.device}\n")
 
     prompts, replies = sum(len(s.prompt) for s in samples), sum(len(s.reply) for s in samples)
-    print(f"{len(samples)} steps, {prompts} prompt tokens, {replies} reply tokens")
+    print(
+        f"{len(samples)} steps, {prompts} prompt tokens, {replies} reply tokens, on {ours.device}"
+    )
     figures, tolerance = report(ours, theirs), _TOLERANCE[config.model.dtype]
     agree = math.isclose(ours.loss, theirs.loss, rel_tol=tolerance, abs_tol=tolerance / 100)
     agree &= math.isclose(ours.grad_norm, theirs.grad_norm, rel_tol=tolerance)

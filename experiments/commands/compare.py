@@ -5,6 +5,7 @@ the same initial policy. Stop it at any time: the same command resumes.
 """
 
 import argparse
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -57,8 +58,9 @@ def run(args: argparse.Namespace) -> None:
     compilation.use_persistent_cache()
     for name in names:  # A mistake in the last should not wait for the others' runs.
         one = _config_of(config, name, seeds[0])
-        hosts.together(lambda one=one: assembly.plan_training(one, Method.from_config(one)))  # type: ignore[misc]
+        hosts.together(functools.partial(assembly.plan_training, one, Method.from_config(one)))
     curves: dict[str, list[summary.Curve]] = {name: [] for name in names}
+    origins: dict[str, tuple[str, Workdir]] = {}
     for seed in seeds:  # Seed by seed, so that a comparison that is cut short is still even.
         for name in names:
             workdir = Workdir(str(out / name.replace(":", "-") / f"seed-{seed}"))
@@ -66,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
                 loop.train(_config_of(config, name, seed), workdir, brief=True)
             except preemption.PreemptedError:
                 raise SystemExit(preemption.EXIT_STATUS) from None
+            hosts.on_leader(functools.partial(_check_origin, workdir, seed, origins))
             if hosts.is_leader():
                 curves[name].append(summary.read_curve(workdir, config.iterations))
 
@@ -83,6 +86,18 @@ def _check_fairness(config: ConfigDict, overrides: Sequence[str]) -> None:
         raise ValueError("redrawn groups would make the budgets unequal; set rollout.redraws=0")
     if config.iterations <= config.warm_start.iterations:
         raise ValueError("no iteration would use an estimator; raise iterations")
+
+
+def _check_origin(workdir: Workdir, seed: int, origins: dict[str, tuple[str, Workdir]]) -> None:
+    """Refuses a run whose tasks or initial policy are not those of the runs before it."""
+    for name, found in workdir.hashes().items():
+        own = name == "model files" and workdir.stored_config().model.path is None
+        expected, other = origins.setdefault(f"{name} {seed}" if own else name, (found, workdir))
+        if found != expected:
+            raise ValueError(
+                f"{workdir.path} and {other.path} have different {name}, so they do not compare; "
+                "remove the one that is wrong"
+            )
 
 
 def _config_of(config: ConfigDict, estimator: str, seed: int) -> ConfigDict:

@@ -114,4 +114,5 @@ def _interval(figure: Mapping[str, Any], scale: float, form: str) -> str:
 def _difference(figure: Mapping[str, Any], scale: float, form: str) -> str:
     if not (difference := figure.get("difference")):
         return ""
-    return _interval(difference, scale, form) + ", within noise" * difference["within_noise"]
+    verdict = ", within noise" if difference["within_noise"] else ""
+    return _interval(difference, scale, form) + verdict

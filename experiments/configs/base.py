@@ -37,9 +37,7 @@ def get_config() -> ConfigDict:
     model.dtype = "bfloat16"  # Of the computation. The master weights are always float32.
     # A random Qwen3. Its low rotary base suits prompts of tens of tokens.
     model.scratch = ConfigDict({"layers": 2, "width": 64, "heads": 8, "rope_theta": 100.0})
-    model.scratch.patch_pixels = placeholder(
-        int
-    )  # Makes it a Qwen2.5-VL with patches of this side.
+    model.scratch.patch_pixels = placeholder(int)  # If set, a Qwen2.5-VL with such patches.
     model.freeze_vision = False  # Whether a vision tower is left untrained. With LoRA it always is.
 
     config.lora = lora = ConfigDict()
@@ -153,9 +151,7 @@ def _add_operations(config: ConfigDict) -> None:
 
     config.compute = compute = ConfigDict()
     compute.sample_batch = 128  # Replies decoded together, on all the devices.
-    compute.rows = (
-        1  # Packed rows for each `fsdp` device in one pass, of the prefill or the update.
-    )
+    compute.rows = 1  # Packed rows for each `fsdp` device in one pass: a prefill or a micro-batch.
     compute.row_tokens = 4096
     compute.row_reply_tokens = 1024  # How many of a row's tokens may be scored.
     compute.logit_chunk = 256  # How many of those have logits at one time.

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -137,7 +138,12 @@ class Run:
         """The shape in which the vision tower gets the environment's first picture, if any."""
         if self.arch.vision is None or (image := tasks.first_turn(self.config).image) is None:
             return None
-        return pictures.Processor(self.arch.vision).values(pictures.Picture.of(image)).shape
+        folder = Path(self.config.model.path).expanduser()
+        if any(folder.glob("*processor_config.json")):
+            processor = pictures.Processor.read(folder, self.arch.vision)
+        else:  # It is a built-in shape, whose checkpoint keeps even large pictures as they are.
+            processor = pictures.Processor(self.arch.vision, areas=(56 * 56, 12_845_056))
+        return processor.values(pictures.Picture.of(image)).shape
 
     def _rows(self, layout: packing.Layout, sequences: int) -> Any:
         """A batch, with all the pictures that so many sequences could show in it."""
@@ -181,8 +187,7 @@ class Run:
         prompts = self._rows(host.layout, self.sample_batch)
         prefill = decoding.prefill.trace(actor, prompts, layers, where)
         packed = placed(prefill.out_info[0])
-        allocate = decoding.allocate.trace(packed, shape.size, shape.prompt_width + room, where)
-        batch = placed(allocate.out_info)
+        batch = decoding.outline(actor, shape.size, shape.prompt_width + room, self.mesh)
         held = (self.actor_copy, batch, packed)  # The last rows are freed when the next arrive.
         yield Phase("prefill", held, prefill)
         store = decoding.store.trace(batch, packed, rows(sampler.no_moves(shape)), where)

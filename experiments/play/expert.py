@@ -9,7 +9,7 @@ import numpy as np
 from stepcredit import envs
 from stepcredit.experiments.play.agent import Agent, UnplayableError
 from stepcredit.experiments.play.collect import Arena, summarise
-from stepcredit.experiments.play.episodes import Episode
+from stepcredit.experiments.play.episodes import Episode, sound
 from stepcredit.models.sampler import Reply, Request
 
 
@@ -71,5 +71,8 @@ def demonstrate(arena: Arena, tasks: Sequence[envs.Task]) -> tuple[list[Episode]
     solved = [episode for episode in episodes if not episode.error]
     longest = max((len(expert.solutions[episode.task.id]) for episode in solved), default=0)
     arena.play(None, solved, horizon=longest + 1, temperature=0.0)
+    for episode in sound(solved):
+        if not episode.won:
+            episode.fail(f"the solution of task {episode.task} does not win")
     arena.check_errors(episodes)
     return episodes, summarise(episodes, "expert")

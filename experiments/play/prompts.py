@@ -98,4 +98,7 @@ class Prompter:
         if turn.image is not None:  # It goes before the observation, and nowhere else.
             fields = {name: text.replace(PICTURE, "\ufffd") for name, text in fields.items()}
             fields["observation"] = PICTURE + fields["observation"]
-        return template.format(**fields)
+        text = template.format(**fields)
+        if turn.image is not None and PICTURE not in text:
+            raise ValueError("the prompt's template has no {observation}, so it shows no picture")
+        return text

@@ -18,7 +18,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from stepcredit.experiments.runtime.preemption import PreemptedError
-from stepcredit.models.sampler import bucket
+from stepcredit.models.packing import bucket
 
 T = TypeVar("T")
 

@@ -4,28 +4,23 @@ import time
 from collections.abc import Mapping
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from stepcredit.models import Architecture
 from stepcredit.models.arithmetic import contract
 
 
-def matmul_rate(mesh: Mesh, dtype: str, side: int | None = None, repeats: int = 3) -> float:
-    """The mesh's FLOP/s: one device's best on a large square product, times the devices.
-
-    The simulated devices of a CPU share its cores, so they count as one for each host.
-    """
-    device = mesh.local_devices[0]
-    on_cpu = device.platform == "cpu"
-    side = side or (768 if on_cpu else 8192)
-    matrix = jax.device_put(np.ones((side, side), jax.numpy.dtype(dtype)), device)
+def matmul_rate(mesh: Mesh, dtype: str, repeats: int = 3) -> float:
+    """The mesh's FLOP/s at its best, with every device squaring a large matrix of its own."""
+    side = 768 if mesh.devices.flat[0].platform == "cpu" else 8192
+    matrix = jnp.ones((side, side), dtype, device=NamedSharding(mesh, PartitionSpec()))
     seconds = []
     for _ in range(1 + repeats):  # The first compiles.
         start = time.perf_counter()
         _square(matrix).block_until_ready()
         seconds.append(time.perf_counter() - start)
-    return 2 * side**3 / min(seconds) * (jax.process_count() if on_cpu else mesh.size)
+    return 2 * side**3 / min(seconds) * int(mesh.size)
 
 
 @jax.jit
@@ -34,13 +29,13 @@ def _square(matrix: jax.Array) -> jax.Array:
 
 
 def update_flops(arch: Architecture, work: Mapping[str, int], *, frozen: bool = False) -> float:
-    """Of the policy's forward and backward passes over `packing.Rows.work`.
+    """Of the policy's forward and backward passes over `Learner.work`.
 
     A shared token counts once. Padding, remat, adapters and a vision tower do not count at all.
     `frozen` weights get no gradient, which saves one of their three products.
     """
     weights = (
-        arch.block_parameters * work["computed"] + arch.width * arch.vocab_size * work["reads"]
+        arch.block_parameters * work["distinct"] + arch.width * arch.vocab_size * work["reads"]
     )
     attention = 2 * arch.layers * arch.heads * arch.head_width * work["pairs"]
     return 2.0 * ((2 if frozen else 3) * weights + 3 * attention)

@@ -101,6 +101,10 @@ class Workdir:
         """A random name that the run keeps when it is resumed or moved."""
         return str(self._read()["id"])
 
+    def hashes(self) -> dict[str, str]:
+        """Of the model's files and the tasks that the run began on."""
+        return dict(self._read()["hashes"])
+
     def stored_config(self) -> ConfigDict:
         return loading.from_values(loading.flatten(self._read()["config"]))
 
@@ -128,7 +132,7 @@ class Workdir:
 
     def check_hashes(self, hashes: Mapping[str, str]) -> None:
         """Refuses data or weights that changed although their names did not."""
-        for name, stored in self._read()["hashes"].items():
+        for name, stored in self.hashes().items():
             if hashes.get(name, stored) != stored:
                 raise ValueError(
                     f"the {name} are no longer those that {self.path} was trained with; "

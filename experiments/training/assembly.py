@@ -131,7 +131,7 @@ def reply_layers(config: ConfigDict, method: Method, arch: Architecture) -> tupl
 
 
 def make_sampler(
-    config: ConfigDict, placement: sharding.Placement, automaton: Any, layers: tuple[int, ...] = ()
+    config: ConfigDict, placement: sharding.Placement, automaton: Any, **fields: Any
 ) -> Sampler:
     layout, batch = row_layout(config, placement.mesh), config.compute.sample_batch
     most = min(-(-batch // placement.mesh.shape["fsdp"]), layout.row_tokens)
@@ -141,14 +141,12 @@ def make_sampler(
         automaton=automaton,
         max_tokens=config.rollout.reply_tokens,
         max_batch=batch,
-        layers=layers,
+        **fields,
     )
 
 
-def make_arena(
-    plan: Plan, pool: envs.Pool, folder: Path, mesh: Mesh, layers: tuple[int, ...] = ()
-) -> Arena:
-    """An agent for the checkpoint in `folder`, whose replies carry the states of `layers`."""
+def make_arena(plan: Plan, pool: envs.Pool, folder: Path, mesh: Mesh, **sampling: Any) -> Arena:
+    """An agent for the checkpoint in `folder`, with any other fields of its `Sampler`."""
     config = plan.config
     arch = weights.read_architecture(folder)
     tokenizer = hosts.together(lambda: Tokenizer(folder, thinking=plan.prompter.thinking))
@@ -157,7 +155,7 @@ def make_arena(
     stops = stop_automaton(tokenizer.pieces(), tokenizer.stop_ids, *plan.prompter.stops)
     automaton = jax.device_put(stops, NamedSharding(mesh, PartitionSpec()))
     placement = sharding.Placement(mesh, attention_back_end(config, jax.default_backend()))
-    sampler = make_sampler(config, placement, automaton, layers)
+    sampler = make_sampler(config, placement, automaton, **sampling)
     attention.check_back_end(sampler.placement, arch, config.model.dtype)
     agent = Agent(plan.prompter, tokenizer, sampler, config.credit.action_key == "first_tokens")
     groups, size = config.rollout.groups, config.rollout.group_size

@@ -22,6 +22,11 @@ class Example(NamedTuple):
     clip_scale: float = 1.0
     group: str = ""
 
+    @property
+    def sequence(self) -> Ids:
+        """What the model reads. The reply's last token predicts nothing, so it is left out."""
+        return self.request.prompt + self.reply.tokens[:-1]
+
 
 @functools.lru_cache(maxsize=4096)
 def _allowed(choices: tuple[Ids, ...], reply: Ids) -> list[set[int]]:
@@ -53,9 +58,7 @@ def micro_batches(
         clip_scale=np.repeat(np.array([e.clip_scale for e in examples], np.float32), lengths),
         allowed=_allowed_table(examples),
     )
-    # The last prompt token predicts the first reply token, and the last reply token nothing.
-    sequences = [e.request.prompt + e.reply.tokens[:-1] for e in examples]
-    for rows in layout.pack(sequences, lengths):
+    for rows in layout.pack([e.sequence for e in examples], lengths):
         targets = Targets(*(None if field is None else field[rows.reads] for field in flat))
         new_turn = np.diff(targets.turn, axis=1, prepend=targets.turn[:, :1]) != 0
         yield (

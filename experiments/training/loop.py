@@ -56,6 +56,8 @@ def train(
         display.say(
             f"{f'Resuming at iteration {first}' if first else 'Training'} in {workdir.path}"
         )
+        if passed := [iteration for iteration in profiled if iteration < first]:
+            display.warn(f"iteration {min(passed)} is already done, so it is not profiled")
 
         stack.callback(workdir.sync)
         pool = stack.enter_context(assembly.open_pool(config, workdir.worker_log))
@@ -120,7 +122,7 @@ class _Run:
 
     @functools.cached_property
     def _expert(self) -> Arena:
-        return dataclasses.replace(expert_arena(self.trainer.arena), each_turn=self._stop_if_asked)
+        return expert_arena(self.trainer.arena)
 
     def _train(self, iteration: int, profiled: bool) -> dict[str, Any]:
         warming = iteration <= self.plan.config.warm_start.iterations
@@ -135,7 +137,8 @@ class _Run:
         count = self.plan.config.warm_start.episodes
         with self.meter.phase("collect"):
             tasks = [self._order[i] for i in range((iteration - 1) * count, iteration * count)]
-            episodes, played = demonstrate(self._expert, tasks)
+            arena = dataclasses.replace(self._expert, each_turn=self._stop_if_asked)
+            episodes, played = demonstrate(arena, tasks)
         self._warn_of_errors(episodes)
         self._stop_if_asked()
         with self.meter.phase("update"):
@@ -158,7 +161,7 @@ class _Run:
             learnt = trainer.update(records, steps, result, iteration, self.meter)
         with phase("log"):
             if self.logs:
-                pictures = [step and step.picture for step in steps]
+                pictures = [step.picture if step else None for step in steps]
                 host_of = {name: hosts.owner(i) for i, name in enumerate(_group_names(records))}
                 self.logs.write_rollouts(iteration, records, fingerprints, pictures, host_of)
 

@@ -36,7 +36,7 @@ class Trainer:
         if config.model.freeze_vision and not arch.vision:
             raise ValueError("model.freeze_vision is set, and this model has no vision tower")
         layers = assembly.reply_layers(config, method, arch)
-        self.arena = assembly.make_arena(plan, pool, folder, mesh, layers)
+        self.arena = assembly.make_arena(plan, pool, folder, mesh, layers=layers, rehearse=True)
         agent, self._width = self.arena.agent, arch.width
         self.prober = assembly.make_prober(config, agent) if method.needs("info_gain") else None
         self.learner = assembly.make_learner(

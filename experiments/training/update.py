@@ -30,7 +30,7 @@ class Learner:
     the trained weights lack. It is None where there is no need of either.
 
     Attributes:
-        work: Counts the examples' `tokens`, and what `packing.Rows.work` does.
+        work: Counts each mini-batch's `packing.work`, the tokens `computed` and the `reads`.
     """
 
     loss: Loss
@@ -113,9 +113,9 @@ class Learner:
     ) -> tuple[Any, dict[str, float]]:
         """Adds a mini-batch's gradient to `grads`, and reports the loss and its terms."""
         packed = list(micro_batches(examples, self.layout))
-        self.work["tokens"] += sum(len(e.request.prompt + e.reply.tokens) - 1 for e in examples)
-        for rows, _ in packed:
-            self.work.update(rows.work())
+        self.work.update(packing.work([example.sequence for example in examples]))
+        self.work["computed"] += sum(rows.computed() for rows, _ in packed)
+        self.work["reads"] += sum(len(example.reply.tokens) for example in examples)
         batches = sharding.shard_rows(packed, self.placement.mesh)
         references = [None] * len(batches)
         if initial is not None and self.loss.kl:

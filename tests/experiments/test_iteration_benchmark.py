@@ -37,6 +37,6 @@ def test_the_flops_of_an_update():
     arch = Architecture(**shape, heads=2, kv_heads=1)
     matrices = 2 * (16 + 8 + 8 + 16 + 3 * 32) * 5 + 40 * 2  # Five tokens, two of which are read.
     attention = 2 * (4 + 4) * 15  # Two layers; a score and a value for each of 15 pairs.
-    work = {"computed": 5, "pairs": 15, "reads": 2}
+    work = {"distinct": 5, "pairs": 15, "reads": 2}
     assert throughput.update_flops(arch, work) == 6 * (matrices + attention)
     assert throughput.update_flops(arch, work, frozen=True) == 4 * matrices + 6 * attention

@@ -35,7 +35,8 @@ def test_a_shared_prefix_is_stored_once():
     assert rows.ends.tolist() == [[1, 6, 6, 5, 5, 6, 7]]
     assert rows.columns.tolist() == [[0, 3, 4, 5, 0]]
     assert rows.reads.tolist() == [[3, 1, 2, 0, -1]]
-    assert rows.work() == {"computed": 6, "pairs": 1 + 1 + 2 + 3 + 4 + 3, "reads": 4}
+    assert packing.work(sequences) == {"tokens": 8, "distinct": 6, "pairs": 1 + 1 + 2 + 3 + 4 + 3}
+    assert rows.computed() == 6
     assert rows.trimmed(3).ids.tolist() == [[4, 5, 6, 7, 9, 8]]
 
 

@@ -133,9 +133,9 @@ def test_shared_prefixes_are_prefilled_once_and_change_nothing(
 
 
 def test_after_one_full_batch_no_other_size_compiles(model, sample):
-    rng, sample = np.random.default_rng(0), dataclasses.replace(sample, max_batch=4)
+    rng, sample = np.random.default_rng(0), dataclasses.replace(sample, max_batch=4, rehearse=True)
     sample(model, [Request(PROMPT, 0)] * 4, 1.0)
-    programs = (decoding.prefill, decoding.allocate, decoding.store, decoding.decode)
+    programs = (decoding.prefill, decoding.store, decoding.decode)
     before = [program._cache_size() for program in programs]
     for _ in range(50):
         lengths = rng.integers(1, 65, rng.integers(1, 10))

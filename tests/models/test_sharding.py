@@ -80,7 +80,7 @@ def test_sharded_sampling_matches_one_device(qwen_like, devices, cache_shard, mo
     for ours, theirs in zip(sample(qwen_like, devices), expected, strict=True):
         assert ours.tokens == theirs.tokens
         np.testing.assert_allclose(ours.log_probs, theirs.log_probs, atol=1e-5)
-    assert shards[-1] == cache_shard
+    assert shards == [cache_shard]
 
 
 def test_the_parameter_count_is_that_of_the_matrices(qwen_like):

@@ -35,6 +35,12 @@ def test_runs_are_paired_and_a_comparison_resumes(tmp_path, capsys):
     assert compare(tmp_path, "--seeds=0", "--config.iterations=2") == 2
     assert "was trained with credit.gigpo.gamma=0.5" in capsys.readouterr().err
 
+    manifest = json.loads((path := tmp_path / "gigpo/seed-1/config.json").read_text())
+    manifest["hashes"]["evaluation tasks"] = "other"
+    path.write_text(json.dumps(manifest))
+    assert compare(tmp_path, "--seeds=0,1", *flags) == 2
+    assert "have different evaluation tasks" in capsys.readouterr().err
+
 
 @pytest.mark.parametrize(
     ("flag", "message"),

@@ -69,8 +69,12 @@ def test_a_frozen_tower_on_four_devices(learnt, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [(LAMP, "shows only pictures"), (["model.freeze_vision=True"], "has no vision tower")],
+    [
+        (LAMP, "shows only pictures"),
+        ((*SEEING, "prompt.template={task}"), "shows no picture"),
+        (["model.freeze_vision=True"], "has no vision tower"),
+    ],
 )
-def test_a_text_model_is_refused(tmp_path, capsys, settings, message):
+def test_a_policy_that_could_not_see_is_refused(tmp_path, capsys, settings, message):
     assert train(tmp_path, *settings) == 2
     assert message in capsys.readouterr().err

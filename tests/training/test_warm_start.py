@@ -29,6 +29,7 @@ def test_imitation_teaches_the_solution_and_resumes_into_the_estimator(tmp_path)
         ("env.name=tests.custom:Unsolved", "warm_start.iterations needs known solutions"),
         ("env.options.actions=['win','lose']", "'wait' is not admissible"),
         ("env.name=tests.custom:Misled", "does not end it"),
+        ("env.name=tests.custom:Doomed", "does not win"),
     ],
 )
 def test_a_missing_or_wrong_solution_is_reported(tmp_path, capsys, setting, message):

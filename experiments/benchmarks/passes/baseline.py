@@ -27,20 +27,22 @@ _FINGERPRINT_BATCH = 8
 
 
 def run(
-    config: ConfigDict, folder: Path, samples: list[Sample], batch_sizes: tuple[int, int]
+    config: ConfigDict, folder: Path, samples: list[Sample], batch_sizes: tuple[int, int] | None
 ) -> Result:
     """`batch_sizes` are those of generation, and of the passes that score replies."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # Its releases disagree on the cache's name.
-    loop = _Loop(config, folder, *batch_sizes)
+    on_gpu = _DEVICE == "cuda"
+    loop = _Loop(config, folder, *(batch_sizes or ((len(samples), 8) if on_gpu else (16, 2))))
     start = copy.deepcopy(loop.policy.state_dict())
+    # On a GPU each new shape has a cost of its own. On a CPU only the first call has.
     shortest = sorted(samples, key=lambda sample: len(sample.prompt + sample.reply))
-    loop.iterate(shortest[:2])
+    loop.iterate(samples if on_gpu else shortest[:2])
     loop.policy.load_state_dict(start)
     del start
     loss, norm = loop.iterate(samples)
-    peak = torch.cuda.max_memory_allocated() if _DEVICE == "cuda" else workload.peak_host_bytes()
-    return Result(loop.seconds, 0.0, peak, loss, norm)
+    peak = torch.cuda.max_memory_allocated() if on_gpu else workload.peak_host_bytes()
+    return Result("1 gpu" if on_gpu else "1 cpu", loop.seconds, 0.0, peak, loss, norm)
 
 
 def _batches(items: Sequence[Item], size: int, length: Callable[[Item], int]) -> list[list[Item]]:

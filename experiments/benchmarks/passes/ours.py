@@ -58,7 +58,8 @@ def run(config: ConfigDict, folder: Path, samples: list[Sample]) -> tuple[Result
     on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     peak = on_device or workload.peak_host_bytes()
     loss, norm = metrics["train/loss"], metrics["train/grad_norm"]
-    return Result(seconds, meter.compile_seconds, peak, loss, norm, speed), samples
+    device = f"{trainer.mesh.size} {jax.default_backend()}"
+    return Result(device, seconds, meter.compile_seconds, peak, loss, norm, speed), samples
 
 
 def _trainer(config: ConfigDict, folder: Path) -> Trainer:

@@ -34,6 +34,7 @@ class Sample:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    device: str  # Its kind, and how many were used.
     seconds: dict[str, float]  # By phase.
     compile_seconds: float
     peak_bytes: int
@@ -55,7 +56,7 @@ def draw(config: ConfigDict, groups: int, seed: int) -> list[Sample]:
         task, when = tasks[group], int((group + 0.5) * config.env.horizon / groups)
         for _ in range(config.rollout.group_size):
             past, turn = _record(env, task, config.env.horizon, rng)[when]
-            message = prompter.write(task, past[-prompter.history :], turn)
+            message = prompter.write(task, past[max(0, when - prompter.history) :], turn)
             action, length = rng.choice(turn.actions or ()), rng.randint(*REPLY_TOKENS)
             samples.append(Sample(group, message, turn.anchor, action, rng.choice((0, 10)), length))
     return samples
