@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from stepcredit import envs
 from stepcredit.experiments.play.episodes import Episode, Step
@@ -57,8 +58,8 @@ class Agent:
     def replies(
         self, model: Decoder | None, asked: Sequence[tuple[Episode, Request]], temperature: float
     ) -> list[Reply]:
-        assert model is not None
-        return self.sampler(model, [request for _, request in asked], temperature)
+        """Only an agent that does not sample, such as the expert, is given no model."""
+        return self.sampler(cast(Decoder, model), [request for _, request in asked], temperature)
 
     def next_prompt(self, episode: Episode) -> Ids | None:
         """The ids that the episode's next turn would begin with, or None if they are too many."""

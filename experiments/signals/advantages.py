@@ -12,6 +12,7 @@ from stepcredit.credit.rollouts import Room
 from stepcredit.credit.table import estimate_within
 from stepcredit.experiments.play.episodes import Step
 from stepcredit.experiments.runtime import hosts
+from stepcredit.experiments.settings import checks
 from stepcredit.experiments.settings.loading import estimator_section
 from stepcredit.experiments.signals.fingerprints import Floats, unit
 
@@ -31,6 +32,7 @@ class Method:
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> "Method":
+        checks.check(config)
         estimator = credit.find_estimator(config.credit.estimator)
         options = config.credit[estimator_section(config)].to_dict()
         estimator.check(options)

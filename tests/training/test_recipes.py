@@ -95,6 +95,8 @@ def test_there_is_a_file_for_each_pairing_and_no_other():
     assert {path.stem for path in FOLDER.glob("[a-z]*_*.py")} == {
         *RECIPES,
         "visual_sokoban_gated_bepo",
+        "alfworld_scratch",
+        "sokoban_smollm2",
     }
 
 

@@ -53,7 +53,8 @@ def agent(qwen_like):
             spelt = [sum(map(tokenizer.encode, text), ()) for text in texts]
             return [Reply(ids, np.zeros(len(ids), np.float32), False, None) for ids in spelt]
 
-    sampler = Scripted(mesh=sharding.make_mesh(2), automaton=None, max_tokens=32, max_batch=4)
+    where = sharding.Placement(sharding.make_mesh(2))
+    sampler = Scripted(placement=where, layout=None, automaton=None, max_tokens=32, max_batch=4)
     return Agent(PROMPTER, tokenizer, sampler)
 
 
@@ -100,7 +101,7 @@ def test_a_long_transcript_loses_its_oldest_whole_turns(agent, episodes):
 
 @pytest.mark.parametrize("measure", ["log_probability", "probability"])
 def test_probes_agree_with_plain_forward_passes(qwen_like, agent, episodes, measure):
-    model, config = models.load(qwen_like, mesh=agent.sampler.mesh), base.get_config()
+    model, config = models.load(qwen_like, mesh=agent.sampler.placement.mesh), base.get_config()
     config.probe.update(lead_in="<answer>", measure=measure)
     config.rollout.reply_tokens = 32
     config.compute.update(row_tokens=240, row_reply_tokens=32, logit_chunk=8)
@@ -185,6 +186,7 @@ def test_a_gain_based_method_trains(estimator, tmp_path, capsys):
     settings += ["prompt.template={task}", "prompt.follow_up= {observation} ", "probe.lead_in=So"]
     settings += ["rollout.reply_tokens=12", "prompt.max_tokens=64", "compute.row_tokens=96"]
     settings += ["optimizer.minibatch_groups=1", "compute.row_reply_tokens=32"]
+    settings += ["rollout.temperature=5"]  # So that several episodes of a group search.
     assert train(tmp_path, *settings) == 0
     row, path = results(tmp_path)[1], tmp_path / "rollouts/000001-host0.jsonl"
     assert row["credit/gain_share"] > 0 < row["train/grad_norm"]
