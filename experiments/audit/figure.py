@@ -1,4 +1,4 @@
-"""An audit's results as a figure. This is the one module that needs matplotlib."""
+"""An audit's results as a figure. It needs matplotlib, which is optional."""
 
 from pathlib import Path
 

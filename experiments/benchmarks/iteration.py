@@ -87,7 +87,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--groups", type=int, default=4, help="turns of 8 episodes each")
+    parser.add_argument(
+        "--groups", type=int, default=workload.GROUPS, help="turns of 8 episodes each"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the games and the episodes")
     parser.add_argument(
         "--baseline-batches",

@@ -12,18 +12,18 @@ from stepcredit.experiments.configs import base
 
 def get_config() -> ConfigDict:
     config = base.get_config()
-    config.iterations = 200
+    config.iterations = 800
     config.model.update(path=None, dtype="float32")
-    config.model.scratch.update(layers=2, width=64, heads=4)
+    config.model.scratch.update(layers=2, width=64, heads=4, rope_theta=10000.0)
     config.env.update(name="alfworld", split="valid_train", horizon=25, workers=1)
     config.env.options.show_state = True  # With no past turns, it must be told what it holds.
     config.prompt.update(template="{task}\n{observation}", history=0, max_tokens=480, think=False)
     config.rollout.update(groups=8, constrained=True, reply_tokens=32)
-    config.warm_start.update(iterations=20, episodes=200, learning_rate=2e-3)
+    config.warm_start.update(iterations=10, episodes=200, learning_rate=2e-3)
     config.fingerprint.layer = -1
     base.set_credit(config, radius=0.001)
-    config.loss.update(kl=0.0, entropy=0.03)
-    config.optimizer.update(learning_rate=3e-4, minibatch=128)
+    config.loss.update(kl=0.0, entropy=0.035)
+    config.optimizer.update(learning_rate=6e-4, minibatch=256)
     config.eval.update(split="valid_seen", episodes=140, horizon=50, every=50)
     config.checkpoint.every = 10
     config.compute.update(row_tokens=1024, row_reply_tokens=192, logit_chunk=192, remat=False)

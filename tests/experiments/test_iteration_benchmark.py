@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepcredit.experiments.benchmarks import iteration
+from stepcredit.experiments.benchmarks import iteration, update_parts
 from stepcredit.experiments.benchmarks.passes import ours, workload
 from stepcredit.experiments.runtime import throughput
 from stepcredit.models import Architecture
@@ -30,6 +30,7 @@ def test_both_sides_reach_the_same_loss_and_gradient(qwen_like, data_dir, monkey
     assert {"speedup", "update_utilisation", "fingerprint_share"} <= set(
         iteration.report(result, theirs)
     )
+    assert update_parts.parts(ours.make_trainer(config, qwen_like), samples)["attention"] > 0
 
 
 def test_the_flops_of_an_update():

@@ -25,7 +25,7 @@ from stepcredit.models.sampler import Request
 def run(config: ConfigDict, folder: Path, samples: list[Sample]) -> tuple[Result, list[Sample]]:
     """Also gives the samples back, with their prompts' ids, their replies and their advantages."""
     with Meter() as meter:
-        trainer = _trainer(config, folder)
+        trainer = make_trainer(config, folder)
         for sample in samples:
             sample.prompt = trainer.arena.agent.tokenizer.chat(sample.message)
         # The warm-up meets every shape, but with short replies and a single row to learn from.
@@ -62,7 +62,7 @@ def run(config: ConfigDict, folder: Path, samples: list[Sample]) -> tuple[Result
     return Result(device, seconds, meter.compile_seconds, peak, loss, norm, speed), samples
 
 
-def _trainer(config: ConfigDict, folder: Path) -> Trainer:
+def make_trainer(config: ConfigDict, folder: Path) -> Trainer:
     plan = assembly.Plan(config, Prompter(**config.prompt, constrained=False), (), (), False)
     no_pool: Any = None
     trainer = Trainer(plan, Method.from_config(config), no_pool, folder)

@@ -14,6 +14,7 @@ from stepcredit.experiments.play.tasks import TaskOrder, env_options
 
 # The reference's last norm is scaled by this, so that the KL term is not 0 on both sides.
 REFERENCE_SCALE = 1.05
+GROUPS = 4
 REPLY_TOKENS = (32, 128)
 
 
