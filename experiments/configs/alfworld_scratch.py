@@ -12,9 +12,9 @@ from stepcredit.experiments.configs import base
 
 def get_config() -> ConfigDict:
     config = base.get_config()
-    config.iterations = 800
+    config.iterations = 600
     config.model.update(path=None, dtype="float32")
-    config.model.scratch.update(layers=2, width=64, heads=4, rope_theta=10000.0)
+    config.model.scratch.heads = 4
     config.env.update(name="alfworld", split="valid_train", horizon=25, workers=1)
     config.env.options.show_state = True  # With no past turns, it must be told what it holds.
     config.prompt.update(template="{task}\n{observation}", history=0, max_tokens=480, think=False)
@@ -22,8 +22,8 @@ def get_config() -> ConfigDict:
     config.warm_start.update(iterations=10, episodes=200, learning_rate=2e-3)
     config.fingerprint.layer = -1
     base.set_credit(config, radius=0.001)
-    config.loss.update(kl=0.0, entropy=0.035)
-    config.optimizer.update(learning_rate=6e-4, minibatch=256)
+    config.loss.update(kl=0.0, entropy=0.04)
+    config.optimizer.update(learning_rate=3e-4, minibatch=256)
     config.eval.update(split="valid_seen", episodes=140, horizon=50, every=50)
     config.checkpoint.every = 10
     config.compute.update(row_tokens=1024, row_reply_tokens=192, logit_chunk=192, remat=False)
