@@ -51,8 +51,9 @@ def parts(trainer: Trainer, samples: Sequence[workload.Sample]) -> dict[str, flo
         grads, _ = learner.accumulate(*state, rows, targets, targets.old_log_probs, grads)
         return grads
 
-    def attend(qkv: tuple[jax.Array, jax.Array, jax.Array], ends: jax.Array) -> jax.Array:
-        return attention.attention(*qkv, ends, learner.placement).sum()
+    def attend(qkv: tuple[jax.Array, ...], ends: jax.Array) -> jax.Array:
+        q, k, v = qkv
+        return attention.attention(q, k, v, ends, learner.placement).sum()
 
     def head(inputs: tuple[Any, jax.Array]) -> jax.Array:
         found = token_log_probs(
