@@ -2,7 +2,7 @@
 
     python experiments/run.py --config=configs/sokoban_smollm2.py
 
-docs/results.md has its time and its scores on two CPU cores.
+docs/results.md has its time and its scores.
 """
 
 from ml_collections import ConfigDict
