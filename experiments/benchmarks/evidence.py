@@ -16,8 +16,8 @@ from stepcredit.experiments.viewer.runs import Run
 
 Clock = Callable[[Run, int], float]
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# Okabe and Ito's colours, which stay apart for colour-blind readers, and a grey.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 
 
 def _episodes(run: Run, iteration: int) -> float:
@@ -39,15 +39,16 @@ _PANELS: Sequence[tuple[str, str, Clock, str]] = (
 )
 
 
-def _draw(panel: Axes, found: Sequence[Run], clock: Clock) -> None:
+def _draw(panel: Axes, found: Sequence[Run], clock: Clock, colours: dict[str, str]) -> None:
     """A line for each method: one run with its 95% interval, or the mean of several."""
     methods: dict[str, list[Run]] = {}
     for run in found:
         imitates = run.config.warm_start.iterations >= run.config.iterations
         methods.setdefault("imitation" if imitates else run.config.credit.estimator, []).append(run)
-    for i, (name, seeds) in enumerate(methods.items()):
+    for name, seeds in methods.items():
         evaluated = ({n for n, row in run.rows.items() if "eval/success" in row} for run in seeds)
-        common, colour = sorted(set.intersection(*evaluated)), _COLOURS[i % len(_COLOURS)]
+        common = sorted(set.intersection(*evaluated))
+        colour = colours.setdefault(name, _COLOURS[len(colours) % len(_COLOURS)])
         x = np.mean([[clock(run, n) for n in common] for run in seeds], axis=0)
         mean, low, high = (
             100 * np.mean([[run.rows[n][f"eval/{key}"] for n in common] for run in seeds], axis=0)
@@ -74,9 +75,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     panels = figure.subplots(1, len(_PANELS), sharey=True, squeeze=False)[0]
     panels[0].set_ylim(0, 102)
     panels[0].set_ylabel("success on held-out tasks, %", fontsize=9)
+    colours: dict[str, str] = {}  # A method keeps its colour from panel to panel.
     try:
         for panel, (folder, title, clock, unit) in zip(panels, _PANELS, strict=True):
-            _draw(panel, runs.find([str(options.runs / folder)])[0], clock)
+            _draw(panel, runs.find([str(options.runs / folder)])[0], clock, colours)
             panel.set_title(title, fontsize=10)
             panel.set_xlabel(unit, fontsize=9)
         figure.savefig(options.out, dpi=110)
