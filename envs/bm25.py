@@ -158,4 +158,5 @@ def _bm25s() -> Any:
         del sys.modules["jax.lax"]
         if hidden is not None:
             sys.modules["jax.lax"] = hidden
+    logging.getLogger("bm25s").setLevel(logging.NOTSET)  # Its import sets DEBUG.
     return bm25s

@@ -122,3 +122,8 @@ assert not any(name.startswith("jax") for name in sys.modules)
     children = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     assert sorted(child.communicate()[0] for child in children) == ["", "", "building\n"]
     assert [child.returncode for child in children] == [0, 0, 0]
+
+
+def test_indexing_prints_no_debug_lines(source, caplog):
+    load(source)
+    assert not caplog.records
