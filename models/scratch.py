@@ -66,6 +66,7 @@ def create(
         "head_dim": width // heads,
         "rope_theta": rope_theta,
         "tie_word_embeddings": True,
+        "bos_token_id": None,  # Or transformers assumes Qwen's, which this vocabulary lacks.
         "eos_token_id": tokenizer.token_to_id(_STOP),
     }
     if patch_pixels:

@@ -130,6 +130,12 @@ def test_prompts_share_a_prefix_only_as_far_as_their_pictures_are_equal(small):
     assert np.abs(together[0][-1] - together[2][-1]).max() > 1e-3
 
 
+def test_transformers_finds_no_special_token_outside_a_small_vocabulary(small):
+    transformers = pytest.importorskip("transformers", reason="needs the parity extra")
+    text = transformers.AutoConfig.from_pretrained(small).get_text_config()
+    assert (text.bos_token_id, text.eos_token_id) == (None, *Tokenizer(small).stop_ids)
+
+
 def test_text_alone_takes_the_plain_path(small):
     (rows,) = packing.Layout(rows=1, row_tokens=8, row_reads=1).pack([(1, 2, 3)], [1])
     assert (rows.pictures, rows.positions.shape) == ((), (1, 8))
