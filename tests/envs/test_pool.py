@@ -122,4 +122,4 @@ def test_a_head_start_replays_all_but_the_last_steps():
         assert pool.step({0: "put it down"})[0].outcome == "success"
         assert pool.reset({0: task}, steps_left=9)[0].replayed == ()
         unsolved = envs.Task("x", "", data=task.data)
-        assert "needs a known solution" in pool.reset({0: unsolved}, steps_left=1)[0].reason
+        assert "task x has none" in pool.reset({0: unsolved}, steps_left=1)[0].reason

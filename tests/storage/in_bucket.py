@@ -125,7 +125,7 @@ def test_a_run_that_stalled_and_was_replaced_writes_no_more(bucket, monkeypatch)
         with pytest.raises(ValueError, match="another run has taken over"):
             logs.write_metrics(0, {})
         with pytest.raises(ValueError, match="another run has taken over"):
-            logs.write_rollouts(1, [{"group": "a"}], None, {"a": 0})
+            logs.write_rollouts(1, [{"group": "a"}], None, [None], {"a": 0})
         newer.check_claim()
     assert bucket.under("stalled/") == ["config.json"]
 
@@ -136,7 +136,7 @@ def test_rollout_files_stay_within_their_bound_across_a_resume(bucket):
     for first, last in ((1, 2), (2, 3)):
         with open_logs(Workdir("gs://bucket/bounded"), first, config) as logs:
             for iteration in range(first, last + 1):
-                logs.write_rollouts(iteration, records, None, {"a": 0})
+                logs.write_rollouts(iteration, records, None, [None], {"a": 0})
     assert [name for name in bucket.under("bounded/") if "host" in name] == [
         "rollouts/000003-host0.jsonl"  # Iteration 2 had two files: the superseded one counts.
     ]

@@ -209,7 +209,7 @@ def test_rescoring_keeps_bfloat16s_rounding_out_of_a_narrow_clip(qwen_like):
     ],
 )
 def test_when_the_old_policy_is_rescored(settings, rescores):
-    config = loading.from_values(settings)
+    config = loading.from_values(settings | {"credit.schedule_iterations": 1})
     method, mesh = Method.from_config(config), sharding.make_mesh(1)
     assert assembly.make_learner(config, method, mesh, "xla", VOCABULARY).rescore == rescores
 
