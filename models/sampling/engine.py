@@ -23,7 +23,11 @@ from stepcredit.models.sampling.sampler import Reply, Request
 from stepcredit.models.sampling.shapes import Shapes
 from stepcredit.models.sampling.slots import Generation, padded_choice_count
 
-_MAX_PREFILL_WAIT = 2  # The decode chunks for which a prompt waits for others to fill its row.
+# A prefill runs once its rows would be this full on average, or once a prompt is due.
+_FULL_ENOUGH = 0.85
+# The decode steps until a prompt is due, by how many turns its slot is ahead of the last busy one.
+# A rollout lasts as long as its slowest episode, so those that lead can wait at little cost.
+_PATIENCE_BY_LEAD = (8, 20, 32, 44, 56)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,7 +79,10 @@ class SamplerSettings:
 
 
 class ContinuousBatchingSampler:
-    """A `Sampler`. Consecutive slots are on one device, where they can share a prefix.
+    """A `Sampler`. Slots are dealt to the devices in turn.
+
+    A group's episodes have consecutive slots, and prompts of much the same length. Dealing them out
+    gives every device the same amount to prefill, so that none runs empty rows beside another.
 
     Attributes:
         automaton: From `stop_automaton`. Its width is the number of real tokens.
@@ -86,7 +93,6 @@ class ContinuousBatchingSampler:
         self.automaton = automaton
         self.work: Counter[str] = Counter()
         self._devices = settings.placement.mesh.shape["fsdp"]
-        self._slots_per_device = -(-settings.slots // self._devices)
         self._compiled: set[tuple[Shapes, int]] = set()
         self.set_weights(None)
 
@@ -107,10 +113,11 @@ class ContinuousBatchingSampler:
         self._submitted: list[tuple[int, int]] = []  # (device, slot), not yet in a queue.
         self._in_flight: list[Dispatched] = []
         self._choices = 0
-        self._chunks_waited = 0
+        self._turns: Counter[int] = Counter()  # The requests that each slot has had.
+        self._clock = 0  # The decode steps dispatched so far.
 
     def submit(self, slot: int, request: Request, temperature: float) -> None:
-        device, local = divmod(slot, self._slots_per_device)
+        local, device = divmod(slot, self._devices)
         if not 0 <= slot < self.slots or local in self._generations[device]:
             raise ValueError(f"slot {slot} is not a free slot")
         if not 0 < len(request.prompt) <= self.settings.max_prompt_tokens:
@@ -124,7 +131,10 @@ class ContinuousBatchingSampler:
         self._choices = constrained * max(
             self._choices, padded_choice_count(len(request.choices or ()))
         )
-        self._generations[device][local] = Generation(request, temperature, limit)
+        self._turns[slot] += 1
+        self._generations[device][local] = Generation(
+            request, temperature, limit, self._turns[slot]
+        )
         self._submitted.append((device, local))
         self.work["tokens"] += len(request.prompt)
 
@@ -146,8 +156,11 @@ class ContinuousBatchingSampler:
             if sum(map(len, self._generations)) > len(prompts):
                 return  # The old cache is still in use.
             self._allocate(longest)
+        last_turn = min(g.turn for by_slot in self._generations for g in by_slot.values())
         for (device, slot), prompt in zip(self._submitted, prompts, strict=True):
-            self._queues[device].add(slot, prompt)
+            lead = self._generations[device][slot].turn - last_turn
+            patience = _PATIENCE_BY_LEAD[min(lead, len(_PATIENCE_BY_LEAD) - 1)]
+            self._queues[device].add(slot, prompt, due=self._clock + patience)
         self._submitted.clear()
 
     def _allocate(self, longest_prompt: int) -> None:
@@ -169,14 +182,19 @@ class ContinuousBatchingSampler:
         """How many replies may need more steps, as far as the host knows."""
         return sum(g.may_be_decoding for by_slot in self._generations for g in by_slot.values())
 
+    def _worth_prefilling(self, row_tokens: int) -> bool:
+        tokens = sum(min(queue.backlog(), row_tokens) for queue in self._queues)
+        return tokens >= _FULL_ENOUGH * row_tokens * self._devices or any(
+            queue.has_due(self._clock) for queue in self._queues
+        )
+
     def _prefill(self) -> Iterator[Dispatched]:
-        """Dispatches the rows that are full, and the rest too if they have waited long enough."""
-        overdue = self._chunks_waited >= _MAX_PREFILL_WAIT or not self._decoding()
+        """Dispatches rows while that is worthwhile, or all of them if nothing else would run."""
+        idle = not self._decoding()
         while any(queue.waiting for queue in self._queues):
             assert self._runner is not None
             shapes = self._runner.shapes.prefill_rows
-            if not overdue and min(queue.backlog() for queue in self._queues) < shapes[-1].tokens:
-                self._chunks_waited += 1
+            if not idle and not self._worth_prefilling(shapes[-1].tokens):
                 return
             plans = [queue.take_row(shapes[-1]) for queue in self._queues]
             shape = next(shape for shape in shapes if all(plan.fits(shape) for plan in plans))
@@ -185,7 +203,6 @@ class ContinuousBatchingSampler:
                 for piece in plan.pieces:
                     by_slot[piece.slot].dispatched = int(piece.stop == len(piece.prompt))
             self.work["prefill_tokens"] += shape.tokens * self._devices
-            self._chunks_waited = 0
             yield self._runner.prefill(plans, shape, self._generations, self._choices)
 
     def _decode(self) -> Iterator[Dispatched]:
@@ -201,6 +218,7 @@ class ContinuousBatchingSampler:
         for by_slot in running:
             for generation in by_slot.values():
                 generation.dispatched += steps
+        self._clock += steps
         yield self._runner.decode(batch, steps, running, self._choices)
 
     def _read(self, dispatched: Dispatched) -> Iterator[tuple[int, Reply]]:
@@ -226,4 +244,4 @@ class ContinuousBatchingSampler:
             if has_stopped or len(generation.tokens) == generation.max_tokens:
                 del self._generations[device][slot]
                 self._queues[device].note_decoded(slot, generation.tokens[:-1])
-                yield device * self._slots_per_device + slot, generation.reply(stopped=has_stopped)
+                yield slot * self._devices + device, generation.reply(stopped=has_stopped)

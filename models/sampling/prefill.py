@@ -1,7 +1,7 @@
 """Plans the prefill on the host: which prompt tokens are computed, and which are cached already.
 
 This is prefix caching. A prompt reuses its own slot's keys and values, as a transcript can, or
-copies those of another slot on the device, as a group can. The rest may be split between two rows.
+copies those of another slot on the device, as a group may. The rest may be split between two rows.
 """
 
 import dataclasses
@@ -39,6 +39,13 @@ class Piece(NamedTuple):
     stop: int
 
 
+class Waiting(NamedTuple):
+    """A prompt in the queue, and the decode step by which it should have left."""
+
+    prompt: Ids
+    due: int
+
+
 @dataclasses.dataclass
 class RowPlan:
     """One device's part of a prefill.
@@ -65,19 +72,19 @@ class PrefillQueue:
     """One device's waiting prompts, and the tokens that its slots hold."""
 
     def __init__(self, slots: int, capacity: int, *, share_prefixes: bool) -> None:
-        self.waiting: dict[int, Ids] = {}  # By slot, oldest first.
+        self.waiting: dict[int, Waiting] = {}  # By slot, oldest first.
         self._share_prefixes = share_prefixes
         self._tokens = np.zeros((slots, capacity), np.int32)
         self._cached = np.zeros(slots, np.int32)  # How many of each slot's tokens are in the cache.
         self._patch_numbers: dict[int, int] = {}
 
-    def add(self, slot: int, prompt: Ids) -> None:
+    def add(self, slot: int, prompt: Ids, due: int) -> None:
         """Queues a prompt. Its last token is always computed, since the reply needs its output."""
         tokens = self._as_array(prompt)
         kept = min(self._cached[slot], len(prompt) - 1) if self._share_prefixes else 0
         self._cached[slot] = _common_lengths(self._tokens[slot, :kept], tokens[:kept])
         self._tokens[slot, : len(prompt)] = tokens
-        self.waiting[slot] = prompt
+        self.waiting[slot] = Waiting(prompt, due)
 
     def note_decoded(self, slot: int, tokens: Sequence[int]) -> None:
         """Records that decoding has put these tokens in the cache, after the slot's prompt."""
@@ -87,12 +94,16 @@ class PrefillQueue:
 
     def backlog(self) -> int:
         """The waiting tokens that their own slots lack."""
-        return sum(len(prompt) - int(self._cached[slot]) for slot, prompt in self.waiting.items())
+        return sum(len(w.prompt) - int(self._cached[slot]) for slot, w in self.waiting.items())
+
+    def has_due(self, step: int) -> bool:
+        """Whether a prompt should have left by this decode step."""
+        return any(waiting.due <= step for waiting in self.waiting.values())
 
     def take_row(self, shape: RowShape) -> RowPlan:
-        """Fills a row from the front of the queue. From now on its tokens count as cached."""
+        """Fills a row with the prompts that are due first. From now on they count as cached."""
         plan = RowPlan()
-        for slot, prompt in list(self.waiting.items()):
+        for slot, (prompt, _) in sorted(self.waiting.items(), key=lambda item: item[1].due):
             if plan.tokens == shape.tokens or len(plan.pieces) == shape.segments:
                 break
             if self._share_prefixes and not self._copy_prefix(slot, len(prompt) - 1, plan, shape):

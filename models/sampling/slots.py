@@ -21,6 +21,7 @@ class Generation:
 
     Attributes:
         max_tokens: The most that its reply can have.
+        turn: How many requests its slot has had, this one included.
         dispatched: The tokens that the devices have been asked for, which is 0 until the prefill
             ends. They may be more than the reply turns out to have.
     """
@@ -28,6 +29,7 @@ class Generation:
     request: Request
     temperature: float
     max_tokens: int
+    turn: int
     dispatched: int = 0
     tokens: list[int] = dataclasses.field(default_factory=list)
     log_probs: list[float] = dataclasses.field(default_factory=list)

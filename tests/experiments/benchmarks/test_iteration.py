@@ -50,6 +50,17 @@ def test_the_whole_batch_takes_few_more_decode_steps_than_its_longest_episode(ca
     )
 
 
+@pytest.mark.slow
+def test_prefill_rows_are_full_on_several_devices(capsys):
+    """The games' prompts differ in length several times over, and every device has a row."""
+    settings = ["iterations=1", "env.horizon=25", "env.workers=1", "mesh.fsdp=4", "loss.kl=0"]
+    settings += ["compute.prefill_tokens=2048"]
+    assert iteration.main(["--full", "--shape=tiny", *(f"--config.{s}" for s in settings)]) == 0
+    figures = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert figures["decode_steps_over_longest_episode"] <= 1.2
+    assert figures["prefill_fill"] >= 0.85
+
+
 def test_the_flops_of_an_update():
     shape = {"vocab_size": 10, "width": 4, "mlp_width": 8, "layers": 2, "head_width": 2}
     arch = Architecture(**shape, heads=2, kv_heads=1)

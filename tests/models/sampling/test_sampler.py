@@ -11,6 +11,7 @@ from stepcredit import models
 from stepcredit.models import logprobs, sharding
 from stepcredit.models.attention.cached import fused, kv_cache
 from stepcredit.models.sampling import programs
+from stepcredit.models.sampling.prefill import PrefillQueue, RowShape
 from stepcredit.models.sampling.sampler import Request
 from stepcredit.models.tokenizer import Tokenizer
 from tests.checkpoints import sampler_for
@@ -195,6 +196,29 @@ def test_a_slot_goes_on_while_another_still_decodes(model, sample, replies):
     assert ended[0].tokens == replies[seed].tokens
     assert short.tokens == replies[seed].tokens[:1]
     assert ended[1].tokens == sample(model, [Request((9, 9), 1)], 0.0)[0].tokens
+
+
+@pytest.mark.slow
+def test_a_lone_prompt_of_many_rows_waits_only_once(qwen_like, tokenizer):
+    """The other device has nothing to prefill, so no prefill is more than half full."""
+    mesh, stop = sharding.make_mesh(2), tokenizer.stop_ids[:1]
+    options = {"max_prompt_tokens": 250, "max_tokens": 64, "max_batch": 4, "prefill_tokens": 128}
+    sample = sampler_for(tokenizer, mesh, **options)
+    sample.set_weights(sharding.for_sampling(models.load(qwen_like, mesh=mesh), mesh))
+    sample.submit(0, Request((1,) * 250, 0, ((9,) * 63 + stop,)), 1.0)
+    sample.step()
+    answer(sample, 1, Request((2,) * 250, 0, (stop,)))
+    assert sample.work["decode_steps"] <= 16
+
+
+def test_the_prompt_that_is_due_first_is_prefilled_first():
+    queue = PrefillQueue(slots=3, capacity=64, share_prefixes=True)
+    for slot, due in enumerate([20, 8, 20]):
+        queue.add(slot, (slot + 1,) * 40, due)
+    assert [queue.has_due(step) for step in (7, 8)] == [False, True]
+    plan = queue.take_row(RowShape(tokens=64, segments=8))
+    assert [(piece.slot, piece.stop) for piece in plan.pieces] == [(1, 40), (0, 24)]
+    assert (queue.backlog(), queue.has_due(8)) == (16 + 40, False)
 
 
 @pytest.mark.slow
