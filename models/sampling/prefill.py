@@ -157,7 +157,7 @@ def _common_lengths(rows: Ints, tokens: Ints) -> Ints:
     """For how many tokens each of rows[..., n] begins as tokens[n] does."""
     agrees = np.zeros((*rows.shape[:-1], len(tokens) + 1), bool)  # The last column stays False.
     np.equal(rows, tokens, out=agrees[..., :-1])
-    lengths: Ints = agrees.argmin(axis=-1)
+    lengths: Ints = agrees.argmin(axis=-1).astype(np.int32)
     return lengths
 
 
