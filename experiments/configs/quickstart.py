@@ -23,6 +23,6 @@ def get_config() -> ConfigDict:
     config.optimizer.update(learning_rate=3e-4, minibatch=128)
     config.eval.update(episodes=240, every=50)
     config.checkpoint.every = 50
-    config.compute.update(rows=1, row_tokens=512, row_reply_tokens=128, remat=False)
+    config.compute.update(rows=1, row_tokens=512, row_reply_tokens=256, remat=False)
     config.compute.decode_chunk = 8  # The longest reply.
     return config
