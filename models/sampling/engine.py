@@ -23,10 +23,11 @@ from stepcredit.models.sampling.sampler import Reply, Request
 from stepcredit.models.sampling.shapes import Shapes
 from stepcredit.models.sampling.slots import Generation, padded_choice_count
 
-# A prefill runs once its rows would be this full on average, or once a prompt is due.
+# A prefill runs once a prompt is due, or once the waiting tokens would fill this share of its rows.
+# Some of those tokens may then be copied from another slot, which leaves the rows emptier.
 _FULL_ENOUGH = 0.85
-# The decode steps until a prompt is due, by how many turns its slot is ahead of the last busy one.
-# A rollout lasts as long as its slowest episode, so those that lead can wait at little cost.
+# The decode steps until a prompt is due, by its slot's lead in turns over the busy slot that has
+# had the fewest. A rollout lasts as long as its slowest slot, so it is the leaders that wait.
 _PATIENCE_BY_LEAD = (8, 20, 32, 44, 56)
 
 
@@ -81,8 +82,8 @@ class SamplerSettings:
 class ContinuousBatchingSampler:
     """A `Sampler`. Slots are dealt to the devices in turn.
 
-    A group's episodes have consecutive slots, and prompts of much the same length. Dealing them out
-    gives every device the same amount to prefill, so that none runs empty rows beside another.
+    A group's episodes start in consecutive slots, and have prompts of much the same length. Dealing
+    them out evens the devices' loads, so that few run empty prefill rows beside a busy one.
 
     Attributes:
         automaton: From `stop_automaton`. Its width is the number of real tokens.
@@ -156,9 +157,9 @@ class ContinuousBatchingSampler:
             if sum(map(len, self._generations)) > len(prompts):
                 return  # The old cache is still in use.
             self._allocate(longest)
-        last_turn = min(g.turn for by_slot in self._generations for g in by_slot.values())
+        fewest_turns = min(g.turn for by_slot in self._generations for g in by_slot.values())
         for (device, slot), prompt in zip(self._submitted, prompts, strict=True):
-            lead = self._generations[device][slot].turn - last_turn
+            lead = self._generations[device][slot].turn - fewest_turns
             patience = _PATIENCE_BY_LEAD[min(lead, len(_PATIENCE_BY_LEAD) - 1)]
             self._queues[device].add(slot, prompt, due=self._clock + patience)
         self._submitted.clear()

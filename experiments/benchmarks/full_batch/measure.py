@@ -35,7 +35,7 @@ from stepcredit.experiments.training.loop import TrainingLoop
 from stepcredit.experiments.training.trainer import Trainer
 from stepcredit.models.sampling.engine import ContinuousBatchingSampler
 
-# It runs the whole batch on a CPU, where the counts hold as they do anywhere.
+# It runs the whole batch on a CPU. The counts do not depend on the model's shape.
 _TINY: dict[str, Any] = {
     "model_type": "qwen2",
     "vocab_size": 640,

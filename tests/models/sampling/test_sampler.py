@@ -211,6 +211,21 @@ def test_a_lone_prompt_of_many_rows_waits_only_once(qwen_like, tokenizer):
     assert sample.work["decode_steps"] <= 16
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("lead", "patience"), [(0, 8), (2, 32), (6, 56)])
+def test_a_slot_that_leads_waits_longer_for_its_row_to_fill(model, tokenizer, lead, patience):
+    sample = sampler_for(tokenizer, sharding.make_mesh(1), max_tokens=80, max_batch=2)
+    short = Request(PROMPT, 0, (tokenizer.stop_ids[:1],))
+    sample.set_weights(model)
+    for _ in range(lead):
+        answer(sample, 1, short)
+    sample.submit(0, Request(PROMPT, 0, ((9,) * 79 + tokenizer.stop_ids[:1],)), 1.0)
+    sample.step()
+    answer(sample, 1, short)
+    # One chunk ran before the prompt came, and one beside its prefill.
+    assert sample.work["decode_steps"] == patience + 2 * sample.settings.decode_chunk
+
+
 def test_the_prompt_that_is_due_first_is_prefilled_first():
     queue = PrefillQueue(slots=3, capacity=64, share_prefixes=True)
     for slot, due in enumerate([20, 8, 20]):
