@@ -23,12 +23,12 @@ from stepcredit.models.sampling.sampler import Reply, Request
 from stepcredit.models.sampling.shapes import Shapes
 from stepcredit.models.sampling.slots import Generation, padded_choice_count
 
-# A prefill runs once a prompt is due, or once the waiting tokens would fill this share of its rows.
-# Some of those tokens may then be copied from another slot, which leaves the rows emptier.
-_FULL_ENOUGH = 0.85
-# The decode steps until a prompt is due, by its slot's lead in turns over the busy slot that has
-# had the fewest. A rollout lasts as long as its slowest slot, so it is the leaders that wait.
-_PATIENCE_BY_LEAD = (8, 20, 32, 44, 56)
+# A prefill runs at a prompt's deadline, or once the waiting tokens would fill this share of its
+# rows. Some of those tokens may then be copied from another slot, which leaves the rows emptier.
+_MIN_FILL = 0.85
+# The decode steps until a prompt's deadline, by its slot's lead in turns over the busy slot that
+# has had the fewest. A rollout lasts as long as its slowest slot, so it is the leaders that wait.
+_MAX_WAIT_BY_LEAD = (8, 20, 32, 44, 56)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,10 +80,10 @@ class SamplerSettings:
 
 
 class ContinuousBatchingSampler:
-    """A `Sampler`. Slots are dealt to the devices in turn.
+    """A `Sampler`. Slots are assigned to the devices round-robin.
 
-    A group's episodes start in consecutive slots, and have prompts of much the same length. Dealing
-    them out evens the devices' loads, so that few run empty prefill rows beside a busy one.
+    A group's episodes start in consecutive slots, and have prompts of much the same length.
+    Spreading them balances the load, so that few devices run empty prefill rows beside a busy one.
 
     Attributes:
         automaton: From `stop_automaton`. Its width is the number of real tokens.
@@ -160,8 +160,8 @@ class ContinuousBatchingSampler:
         fewest_turns = min(g.turn for by_slot in self._generations for g in by_slot.values())
         for (device, slot), prompt in zip(self._submitted, prompts, strict=True):
             lead = self._generations[device][slot].turn - fewest_turns
-            patience = _PATIENCE_BY_LEAD[min(lead, len(_PATIENCE_BY_LEAD) - 1)]
-            self._queues[device].add(slot, prompt, due=self._clock + patience)
+            max_wait = _MAX_WAIT_BY_LEAD[min(lead, len(_MAX_WAIT_BY_LEAD) - 1)]
+            self._queues[device].add(slot, prompt, deadline=self._clock + max_wait)
         self._submitted.clear()
 
     def _allocate(self, longest_prompt: int) -> None:
@@ -185,8 +185,8 @@ class ContinuousBatchingSampler:
 
     def _worth_prefilling(self, row_tokens: int) -> bool:
         tokens = sum(min(queue.backlog(), row_tokens) for queue in self._queues)
-        return tokens >= _FULL_ENOUGH * row_tokens * self._devices or any(
-            queue.has_due(self._clock) for queue in self._queues
+        return tokens >= _MIN_FILL * row_tokens * self._devices or any(
+            queue.deadline_reached(self._clock) for queue in self._queues
         )
 
     def _prefill(self) -> Iterator[Dispatched]:

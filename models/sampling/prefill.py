@@ -43,7 +43,7 @@ class Waiting(NamedTuple):
     """A prompt in the queue, and the decode step by which it should have left."""
 
     prompt: Ids
-    due: int
+    deadline: int
 
 
 @dataclasses.dataclass
@@ -78,13 +78,13 @@ class PrefillQueue:
         self._cached = np.zeros(slots, np.int32)  # How many of each slot's tokens are in the cache.
         self._patch_numbers: dict[int, int] = {}
 
-    def add(self, slot: int, prompt: Ids, due: int) -> None:
+    def add(self, slot: int, prompt: Ids, deadline: int) -> None:
         """Queues a prompt. Its last token is always computed, since the reply needs its output."""
         tokens = self._as_array(prompt)
         kept = min(self._cached[slot], len(prompt) - 1) if self._share_prefixes else 0
         self._cached[slot] = _common_lengths(self._tokens[slot, :kept], tokens[:kept])
         self._tokens[slot, : len(prompt)] = tokens
-        self.waiting[slot] = Waiting(prompt, due)
+        self.waiting[slot] = Waiting(prompt, deadline)
 
     def note_decoded(self, slot: int, tokens: Sequence[int]) -> None:
         """Records that decoding has put these tokens in the cache, after the slot's prompt."""
@@ -96,14 +96,14 @@ class PrefillQueue:
         """The waiting tokens that their own slots lack."""
         return sum(len(w.prompt) - int(self._cached[slot]) for slot, w in self.waiting.items())
 
-    def has_due(self, step: int) -> bool:
+    def deadline_reached(self, step: int) -> bool:
         """Whether a prompt should have left by this decode step."""
-        return any(waiting.due <= step for waiting in self.waiting.values())
+        return any(waiting.deadline <= step for waiting in self.waiting.values())
 
     def take_row(self, shape: RowShape) -> RowPlan:
-        """Fills a row with the prompts that are due first. From now on they count as cached."""
+        """Fills a row, earliest deadline first. From now on its tokens count as cached."""
         plan = RowPlan()
-        for slot, (prompt, _) in sorted(self.waiting.items(), key=lambda item: item[1].due):
+        for slot, (prompt, _) in sorted(self.waiting.items(), key=lambda item: item[1].deadline):
             if plan.tokens == shape.tokens or len(plan.pieces) == shape.segments:
                 break
             if self._share_prefixes and not self._copy_prefix(slot, len(prompt) - 1, plan, shape):

@@ -212,8 +212,8 @@ def test_a_lone_prompt_of_many_rows_waits_only_once(qwen_like, tokenizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("lead", "patience"), [(0, 8), (2, 32), (6, 56)])
-def test_a_slot_that_leads_waits_longer_for_its_row_to_fill(model, tokenizer, lead, patience):
+@pytest.mark.parametrize(("lead", "max_wait"), [(0, 8), (2, 32), (6, 56)])
+def test_a_slot_that_leads_waits_longer_for_its_row_to_fill(model, tokenizer, lead, max_wait):
     sample = sampler_for(tokenizer, sharding.make_mesh(1), max_tokens=80, max_batch=2)
     short = Request(PROMPT, 0, (tokenizer.stop_ids[:1],))
     sample.set_weights(model)
@@ -223,17 +223,17 @@ def test_a_slot_that_leads_waits_longer_for_its_row_to_fill(model, tokenizer, le
     sample.step()
     answer(sample, 1, short)
     # One chunk ran before the prompt came, and one beside its prefill.
-    assert sample.work["decode_steps"] == patience + 2 * sample.settings.decode_chunk
+    assert sample.work["decode_steps"] == max_wait + 2 * sample.settings.decode_chunk
 
 
-def test_the_prompt_that_is_due_first_is_prefilled_first():
+def test_the_prompt_with_the_earliest_deadline_is_prefilled_first():
     queue = PrefillQueue(slots=3, capacity=64, share_prefixes=True)
-    for slot, due in enumerate([20, 8, 20]):
-        queue.add(slot, (slot + 1,) * 40, due)
-    assert [queue.has_due(step) for step in (7, 8)] == [False, True]
+    for slot, deadline in enumerate([20, 8, 20]):
+        queue.add(slot, (slot + 1,) * 40, deadline)
+    assert [queue.deadline_reached(step) for step in (7, 8)] == [False, True]
     plan = queue.take_row(RowShape(tokens=64, segments=8))
     assert [(piece.slot, piece.stop) for piece in plan.pieces] == [(1, 40), (0, 24)]
-    assert (queue.backlog(), queue.has_due(8)) == (16 + 40, False)
+    assert (queue.backlog(), queue.deadline_reached(8)) == (16 + 40, False)
 
 
 @pytest.mark.slow
